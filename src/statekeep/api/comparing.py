@@ -1,0 +1,143 @@
+"""`diff`."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from statekeep.api import options
+from statekeep.formats.opening import open_snapshot
+from statekeep.state import dtypes, selection, workers
+from statekeep.state import tree as trees
+from statekeep.state.arrays import Array, bytes_of
+from statekeep.state.dtypes import NDArray
+from statekeep.state.tree import RUN_KEY, Node, Snapshot
+from statekeep.storage import Location, locate
+
+_RUN = 1 << 19  # Elements at a time: whole blocks of the widest real dtype, and little memory once widened.
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """How one entry differs. `before` and `after` are plain values, or an array's dtype as text."""
+
+    before: Any
+    after: Any
+    count: int
+    """How many elements differ."""
+    max_abs: float | None
+    """The largest difference, for numbers."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Diff:
+    """False when nothing differs."""
+
+    added: list[str]
+    removed: list[str]
+    reshaped: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
+    changed: dict[str, Change]
+
+    def __bool__(self) -> bool:
+        return bool(self.added or self.removed or self.reshaped or self.changed)
+
+
+def diff(
+    a: Location, b: Location, *, rtol: float = 0, atol: float = 0, decryption_key: bytes | str | None = None
+) -> Diff:
+    """Compare two checkpoints of any formats, by name.
+
+    With no tolerance, arrays must have the same dtype and bits. With one, numbers of any dtype are equal when
+    `|a - b| <= atol + rtol * |b|`. A number equals an array that holds just that number.
+    """
+    if not (rtol >= 0 and atol >= 0):
+        raise ValueError("rtol and atol cannot be negative.")
+    key = options.key_bytes(decryption_key)
+    with open_snapshot(locate(a), key=key) as first, open_snapshot(locate(b), key=key) as second:
+        old, new = _leaves(first, second), _leaves(second, first)
+        found = Diff(
+            [name for name in new if name not in old], [name for name in old if name not in new], {}, {}
+        )
+        for name in (name for name in old if name in new):
+            _compare(name, old[name], new[name], rtol, atol, found)
+        return found
+
+
+def _leaves(snapshot: Snapshot, other: Snapshot) -> dict[str, Node]:
+    snapshot.check()
+    both_steps = type(other.tree) is trees.Branch and RUN_KEY in other.tree.items
+    return trees.leaves((snapshot if both_steps else selection.without_run(snapshot)).tree)
+
+
+def _compare(name: str, a: Node, b: Node, rtol: float, atol: float, found: Diff) -> None:
+    if type(a) is Array and type(b) is Array:
+        if a.shape != b.shape:
+            found.reshaped[name] = (a.shape, b.shape)
+            return
+        count, largest = _compare_arrays(a, b, rtol, atol)
+        if count or (a.dtype != b.dtype and not (rtol or atol)):
+            found.changed[name] = Change(dtypes.name_of(a.dtype), dtypes.name_of(b.dtype), count, largest)
+        return
+    x, y = _as_value(a, b), _as_value(b, a)
+    if not _equal(x, y, rtol, atol):
+        numbers = all(isinstance(value, int | float) and abs(value) < 1e308 for value in (x, y))
+        found.changed[name] = Change(x, y, 1, float(abs(x - y)) if numbers else None)
+
+
+def _as_value(node: Node, other: Node) -> Any:
+    if type(node) is not Array:
+        return trees.plain_value(node)
+    if node.kind == "bytes":
+        return node.numpy().tobytes()
+    if isinstance(other, list | tuple) and node.shape == (len(other),):
+        return node.numpy().tolist()
+    return node.numpy().item() if math.prod(node.shape) == 1 else f"an array of shape {node.shape}"
+
+
+def _equal(x: Any, y: Any, rtol: float, atol: float) -> bool:
+    if isinstance(x, list | tuple) and isinstance(y, list | tuple):
+        return len(x) == len(y) and all(_equal(p, q, rtol, atol) for p, q in zip(x, y, strict=True))
+    if isinstance(x, np.dtype) != isinstance(y, np.dtype):
+        return False
+    if x == y or (x != x and y != y):
+        return True
+    numbers = all(isinstance(value, int | float | complex) and abs(value) < 1e308 for value in (x, y))
+    return numbers and bool(rtol or atol) and abs(x - y) <= atol + rtol * abs(y)
+
+
+def _read(array: Array, low: int, count: int) -> NDArray:
+    values = np.empty(count, array.dtype)
+    array.read_into(low * array.dtype.itemsize, bytes_of(values))
+    return values
+
+
+def _compare_arrays(a: Array, b: Array, rtol: float, atol: float) -> tuple[int, float | None]:
+    numeric = all(dtypes.is_float(array.dtype) or array.dtype.kind in "biuc" for array in (a, b))
+    size, count, largest = math.prod(a.shape), 0, 0.0
+    step = max(1, 8 * _RUN // min(a.dtype.itemsize, b.dtype.itemsize))
+    for low in range(0, size, step):
+        x, y = (_read(array, low, min(step, size - low)) for array in (a, b))
+        workers.advance(x.nbytes)
+        if a.dtype == b.dtype and np.array_equal(x.view(np.uint8), y.view(np.uint8)):
+            continue
+        for at in range(0, len(x), _RUN):
+            differs, gap = _differences(x[at : at + _RUN], y[at : at + _RUN], numeric, rtol, atol)
+            count, largest = count + differs, max(largest, gap)
+    return count, largest if numeric else None
+
+
+def _differences(x: NDArray, y: NDArray, numeric: bool, rtol: float, atol: float) -> tuple[int, float]:
+    unequal = np.ones(len(x), bool)
+    if x.dtype == y.dtype:
+        unequal = (x.view(np.uint8) != y.view(np.uint8)).reshape(len(x), -1).any(axis=1)
+    if not numeric:
+        return int(unequal.sum()), 0.0
+    wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
+    with np.errstate(all="ignore"):
+        p, q = x.astype(wide), y.astype(wide)
+        if rtol or atol or x.dtype != y.dtype:
+            unequal &= ~np.isclose(p, q, rtol, atol, equal_nan=True)
+        same = (p == q) | (np.isnan(p) & np.isnan(q))
+        gaps = np.nan_to_num(np.abs(p - q)[unequal & ~same], nan=np.inf, posinf=np.inf)
+    return int(unequal.sum()), float(gaps.max(initial=0))

@@ -1,0 +1,1 @@
+"""Saves that several processes make together."""

@@ -1,0 +1,1 @@
+"""The statekeep format, as docs/format.md defines it."""

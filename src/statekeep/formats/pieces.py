@@ -1,0 +1,201 @@
+"""Pieces that lie in files."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from statekeep.formats.base import damaged, parsing
+from statekeep.state import dtypes, memory
+from statekeep.state.arrays import Array, Piece, bytes_of, read_by_boxes
+from statekeep.state.boxes import Box, Shape
+from statekeep.state.dtypes import DType, NDArray
+from statekeep.state.memory import BLOCK
+from statekeep.storage import Reader
+
+_GAP = 32 << 10
+
+
+def read_joined(reader: Reader, reads: list[tuple[int, memoryview]]) -> None:
+    """Fill small buffers from their offsets, with one read for each group of near neighbours."""
+    reads.sort(key=lambda read: read[0])
+    first = 0
+    while first < len(reads):
+        start = end = reads[first][0]
+        last = first
+        while last < len(reads):
+            offset, out = reads[last]
+            if offset > end + _GAP or (last > first and offset + len(out) - start > BLOCK):
+                break
+            end, last = max(end, offset + len(out)), last + 1
+        with memory.scratch(end - start) as joined:
+            reader.read_into(start, joined)
+            for offset, out in reads[first:last]:
+                out[:] = joined[offset - start : offset - start + len(out)]
+        first = last
+
+
+class FilePiece(Piece):
+    """Bytes that lie in a file just as they are wanted."""
+
+    __slots__ = ("offset", "reader")
+
+    def __init__(self, reader: Reader, offset: int) -> None:
+        self.box = None
+        self.reader = reader
+        self.offset = offset
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.reader.read_into(self.offset + offset, out)
+
+    @classmethod
+    def read_many(cls, reads: list[tuple[Any, memoryview]]) -> None:
+        by_reader: dict[Reader, list[tuple[int, memoryview]]] = {}
+        for piece, out in reads:
+            by_reader.setdefault(piece.reader, []).append((piece.offset, out))
+        for reader, ranges in by_reader.items():
+            read_joined(reader, ranges)
+
+
+class LazyPiece(Piece):
+    """Values that must be decoded whole. They are held from the first read until the last byte is read."""
+
+    __slots__ = ("_decode", "_lock", "_values", "_where")
+
+    def __init__(self, decode: Callable[[], NDArray], where: str) -> None:
+        self.box = None
+        self._decode, self._where = decode, where
+        self._values: memoryview | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def lane(self) -> object:
+        return LazyPiece  # One lane for all, so that only one is in memory at a time.
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        with self._lock:
+            if self._values is None:
+                with parsing(self._where):
+                    values = self._decode()
+                    self._values = bytes_of(np.ascontiguousarray(values, dtypes.little(values.dtype)))
+            memory.copy(out, self._values[offset : offset + len(out)])
+            if offset + len(out) == len(self._values):
+                self._values = None
+
+
+class OffsetPiece(Piece):
+    """Another piece's bytes from an offset on."""
+
+    __slots__ = ("_inner", "_offset")
+
+    def __init__(self, inner: Piece, offset: int, box: Box | None = None) -> None:
+        self.box = box
+        self._inner, self._offset = inner, offset
+
+    @property
+    def lane(self) -> object:
+        return self._inner.lane
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._inner.read_into(self._offset + offset, out)
+
+
+def c_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def view_of(
+    raw: Piece,
+    size: int,
+    dtype: DType,
+    shape: Shape,
+    where: str,
+    *,
+    start: int = 0,
+    strides: Shape | None = None,
+    change: Callable[[NDArray], NDArray] | None = None,
+    kind: str = "numpy",
+) -> Array:
+    """An array over `size` raw bytes, in either byte order. `start` and `strides` count elements."""
+    packed = c_strides(shape)
+    strides = packed if strides is None else strides
+    if len(strides) != len(shape) or any(type(n) is not int or n < 0 for n in (start, *strides)):
+        raise ValueError(f"an array has impossible strides {list(strides)} or offset {start}")
+    plain = dtypes.little(dtype)
+    if not math.prod(shape):
+        return Array(plain, shape, (), kind)
+    width = dtype.itemsize
+    extent = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    if (start + extent) * width > size:
+        raise ValueError(
+            f"an array of shape {shape} needs {(start + extent) * width:,} bytes and has {size:,}"
+        )
+    piece = OffsetPiece(raw, start * width) if start else raw
+    if any(n > 1 and a != b for n, a, b in zip(shape, strides, packed, strict=True)):
+        check_expansion(math.prod(shape) * width, extent * width, where)
+        flat = Array(dtype, (extent,), (piece,))
+        byte_strides = [stride * width if n > 1 else 0 for n, stride in zip(shape, strides, strict=True)]
+        piece = LazyPiece(lambda: np.ndarray(shape, dtype, bytes_of(flat.numpy()), 0, byte_strides), where)
+    elif plain != dtype:
+        piece = _Mapped(piece, plain, lambda values: values.view(dtype))
+    return Array(plain, shape, (piece if change is None else _Mapped(piece, plain, change),), kind)
+
+
+def check_expansion(size: int, stored: int, where: str) -> None:
+    """Refuse an array that a few stored bytes would blow up to any size: expanded, sparse or unwritten."""
+    if size > max(256 << 20, 1024 * stored):
+        raise damaged(where, f"an array of {size:,} bytes is declared over only {stored:,} stored ones")
+
+
+class _Mapped(Piece):
+    """Another piece with a function applied to each element."""
+
+    __slots__ = ("_change", "_dtype", "_inner")
+
+    def __init__(self, inner: Piece, dtype: DType, change: Callable[[NDArray], NDArray]) -> None:
+        self.box = None
+        self._inner, self._dtype, self._change = inner, dtype, change
+
+    @property
+    def lane(self) -> object:
+        return self._inner.lane
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        def read(box: Box, values: NDArray) -> None:
+            self._inner.read_into(box.start[0] * self._dtype.itemsize, bytes_of(values))
+            values[...] = self._change(values.copy())
+
+        read_by_boxes(Box.whole((offset + len(out),)), self._dtype, offset, out, read)
+
+
+class SequentialReader(Reader):
+    """Random access to a stream that only goes forward, such as a deflated one. Going back starts it again."""
+
+    def __init__(self, start: Callable[[], IO[bytes]], size: int, name: str) -> None:
+        self.name, self.size = name, size
+        self._start = start
+        self._stream: IO[bytes] | None = None
+        self._position = 0
+        self._lock = threading.Lock()
+
+    def _read_into(self, offset: int, out: memoryview) -> int:
+        with self._lock, parsing(self.name), self._at(offset) as stream:
+            data = stream.read(min(len(out), BLOCK))
+            self._position += len(data)
+            out[: len(data)] = data
+            return len(data)
+
+    @contextlib.contextmanager
+    def _at(self, offset: int) -> Iterator[IO[bytes]]:
+        stream, self._stream = self._stream, None
+        if stream is None or offset < self._position:
+            stream, self._position = self._start(), 0
+        while self._position < offset:
+            if not (skipped := len(stream.read(min(offset - self._position, BLOCK)))):
+                raise EOFError("it ends early")
+            self._position += skipped
+        yield stream
+        self._stream = stream if self._position < self.size else None

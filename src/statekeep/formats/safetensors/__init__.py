@@ -1,0 +1,1 @@
+"""Plain safetensors files and sharded folders of them."""

@@ -1,0 +1,113 @@
+"""The safetensors container: a length, a JSON table of entries, and their bytes with no gaps."""
+
+import math
+from collections.abc import Mapping
+
+import msgspec
+
+from statekeep.errors import UnsupportedValueError
+from statekeep.formats.base import damaged
+from statekeep.state import dtypes
+from statekeep.state.arrays import Array
+from statekeep.state.dtypes import DType
+from statekeep.state.transfer import SMALL
+from statekeep.storage import Reader
+
+MAX_HEADER = 100_000_000
+METADATA = "__metadata__"
+
+DTYPES = {
+    code: dtypes.parse(name)
+    for code, name in {
+        "BOOL": "bool",
+        **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+        **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+        **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+        "BF16": "bfloat16",
+        "C64": "complex64",
+        "F8_E4M3": "float8_e4m3fn",
+        "F8_E5M2": "float8_e5m2",
+        "F8_E4M3FNUZ": "float8_e4m3fnuz",
+        "F8_E5M2FNUZ": "float8_e5m2fnuz",
+        "F8_E8M0": "float8_e8m0fnu",
+    }.items()
+}
+CODES: dict[DType, str] = {dtype: code for code, dtype in DTYPES.items()}
+_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6, **{code: 8 * dtype.itemsize for code, dtype in DTYPES.items()}}
+
+
+class Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+_decode_entry = msgspec.json.Decoder(Entry).decode
+
+
+def read_header(reader: Reader) -> bytearray:
+    """The length prefix and the header."""
+    length = int.from_bytes(reader.read(0, 8), "little")
+    if length > MAX_HEADER:
+        raise damaged(reader.name, f"its header claims {length:,} bytes, and the limit is {MAX_HEADER:,}")
+    if length + 8 > reader.size:
+        raise damaged(
+            reader.name, f"it is cut short inside its header, at {reader.size:,} of {length + 8:,} bytes"
+        )
+    return reader.read(0, 8 + length)
+
+
+def split(header: bytearray) -> tuple[dict[str, str], dict[str, msgspec.Raw]]:
+    """The metadata, and the table of entries still undecoded."""
+    table = msgspec.json.decode(memoryview(header)[8:], type=dict[str, msgspec.Raw])
+    return msgspec.json.decode(table.pop(METADATA, b"{}"), type=dict[str, str] | None) or {}, table
+
+
+def entries(table: dict[str, msgspec.Raw], available: int) -> dict[str, Entry]:
+    """The entries in the order of their bytes. ValueError unless they fill the data exactly."""
+    found = [(name, _decode_entry(raw)) for name, raw in table.items()]
+    found.sort(key=lambda item: item[1].data_offsets)
+    position = 0
+    for name, entry in found:
+        start, end = entry.data_offsets
+        if start != position or end < start:
+            raise ValueError(f"{name} starts at byte {start:,} of the data, and should at {position:,}")
+        if end > available:
+            raise ValueError(f"it is cut short inside {name}, which needs {end - available:,} more bytes")
+        bits = _BITS.get(entry.dtype)
+        if bits and (len(entry.shape) > 64 or math.prod(entry.shape) * bits != 8 * (end - start)):
+            raise ValueError(f"the shape of {name} does not fit its {end - start:,} bytes")
+        position = end
+    if position != available:
+        raise ValueError(f"it has {available - position:,} stray bytes after its last entry")
+    return dict(found)
+
+
+def to_json(value: object, where: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError as error:
+        raise UnsupportedValueError(f"{where}: the name {error.object!a} is not valid Unicode.") from None
+
+
+def encode(metadata: Mapping[str, str], table: Mapping[str, Entry], where: object) -> bytes:
+    """The header, unpadded."""
+    if METADATA in table:
+        raise UnsupportedValueError(f"{where}: safetensors reserves the name {METADATA}. Rename that array.")
+    header = to_json({METADATA: metadata, **table}, where)
+    if len(header) > MAX_HEADER - 4096:
+        raise UnsupportedValueError(
+            f"{where}: names and plain values take {len(header):,} bytes, and the limit is {MAX_HEADER:,}. "
+            "Store long lists of numbers as arrays."
+        )
+    return header
+
+
+def framed(header: bytes, size: int) -> bytearray:
+    """The length prefix, the header and its padding: `size` bytes in all."""
+    return bytearray((size - 8).to_bytes(8, "little") + header.ljust(size - 8))
+
+
+def packing_order(array: Array) -> tuple[int, bool]:
+    """Widest first, which aligns every array; then small before large, so that one read gets many."""
+    return -(array.dtype.itemsize if array.dtype in CODES else 1), array.nbytes >= SMALL

@@ -1,0 +1,1 @@
+"""A training run: its loops, save points, retention and signals."""

@@ -1,0 +1,92 @@
+"""Page-aligned buffers that are reused, and copies that let other threads run."""
+
+import contextlib
+import ctypes
+import gc
+import mmap
+import sys
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+
+BLOCK = 4 << 20
+"""The unit of work and of checksums: large enough for the disk, small enough to stay in cache."""
+
+PAGE = 4096
+
+_POOLED = BLOCK + 16 * PAGE  # A block that starts in mid-page, or that a codec framed, needs a little more.
+_MADV_WIPEONFORK = 18
+_WRITABLE = 0x200
+_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_pool: list[memoryview] = []
+
+
+def allocate(size: int) -> memoryview:
+    """Page-aligned memory, on huge pages where there are any, that a forked child does not share."""
+    if sys.platform != "linux":
+        return memoryview(mmap.mmap(-1, max(size, 1)))
+    huge = 2 << 20
+    length = -(-size // huge) * huge if size > huge else max(size, 1)  # Linux aligns only whole huge pages.
+    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Without the second, each fork of a loader worker would make our next write to a page copy it.
+    for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+        with contextlib.suppress(OSError):
+            memory.madvise(advice, 0, size - size % huge if advice == mmap.MADV_HUGEPAGE else length)
+    return memoryview(memory)[: max(size, 1)]
+
+
+def at_address(address: int, size: int) -> memoryview:
+    """Writable memory that something else owns. Keep the owner alive for as long as the view."""
+    view: memoryview = _from_memory(address, size, _WRITABLE)
+    return view
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Fresh memory fills about twice as fast on huge pages. NumPy asks for them, and PyTorch does not."""
+    if sys.platform == "linux" and size >= BLOCK:
+        start = address + -address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), mmap.MADV_HUGEPAGE
+        )
+
+
+@contextlib.contextmanager
+def scratch(size: int) -> Iterator[memoryview]:
+    """Borrow `size` page-aligned bytes."""
+    if size > _POOLED:
+        yield allocate(size)
+        return
+    try:
+        buffer = _pool.pop()
+    except IndexError:
+        buffer = allocate(_POOLED)
+    try:
+        yield buffer[:size]
+    finally:
+        _pool.append(buffer)
+
+
+def copy(out: memoryview, data: memoryview | bytes) -> None:
+    if len(out) < 1 << 16:
+        out[:] = data
+    else:
+        np.copyto(np.frombuffer(out, np.uint8), np.frombuffer(data, np.uint8))  # Releases the GIL.
+
+
+@contextlib.contextmanager
+def gc_paused() -> Iterator[None]:
+    """Hold the cycle collector off while a tree is built: on large ones its passes cost more than the work.
+
+    Only the main thread does so, so that a background write never changes the setting under its program.
+    """
+    pause = gc.isenabled() and threading.current_thread() is threading.main_thread()
+    if pause:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pause:
+            gc.enable()

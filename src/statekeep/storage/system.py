@@ -1,0 +1,145 @@
+"""System calls that some platforms or file systems lack, each with its fallback."""
+
+import contextlib
+import ctypes
+import errno
+import functools
+import mmap
+import os
+import sys
+import threading
+from typing import Any
+
+if sys.platform != "win32":
+    import fcntl
+
+BINARY: int = getattr(os, "O_BINARY", 0)
+UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOTTY})
+NO_LINKS = UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK}
+
+_seeking = threading.Lock()
+
+
+@functools.cache
+def _libc() -> Any:
+    """Linux's C library, on 64-bit machines; None elsewhere."""
+    if sys.platform != "linux" or sys.maxsize < 1 << 32:
+        return None
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, number, offset = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int64
+    libc.fallocate.argtypes = [number, number, offset, offset]
+    libc.mmap.argtypes, libc.mmap.restype = [pointer, size, number, number, number, offset], pointer
+    libc.mincore.argtypes = [pointer, size, ctypes.c_char_p]
+    libc.munmap.argtypes = [pointer, size]
+    return libc
+
+
+def read_at(fd: int, out: memoryview, offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(fd, [out], offset)
+    with _seeking:
+        os.lseek(fd, offset, os.SEEK_SET)
+        data = os.read(fd, len(out))
+    out[: len(data)] = data
+    return len(data)
+
+
+def write_at(fd: int, data: memoryview, offset: int) -> int:
+    if hasattr(os, "pwrite"):
+        return os.pwrite(fd, data, offset)
+    with _seeking:
+        os.lseek(fd, offset, os.SEEK_SET)
+        return os.write(fd, data)
+
+
+def set_direct(fd: int, direct: bool) -> bool:
+    """Turn the page cache off or on for this descriptor. False if it cannot be turned off."""
+    if not hasattr(os, "O_DIRECT"):
+        return False
+    try:
+        flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT if direct else flags & ~os.O_DIRECT)
+    except OSError:
+        return False
+    return True
+
+
+def reserve(fd: int, size: int) -> None:
+    """Claim disk space ahead. Not `posix_fallocate`, whose stand-in for NFS writes to every block."""
+    if (libc := _libc()) and libc.fallocate(fd, 0, 0, size):
+        code = ctypes.get_errno()
+        if code not in UNSUPPORTED and code != errno.EINTR:
+            raise OSError(code, os.strerror(code))
+
+
+def is_cached(fd: int, offset: int, size: int) -> bool:
+    """Whether most of this range is in the page cache. True where there is no way to tell."""
+    if not (libc := _libc()):
+        return True
+    size += offset % mmap.PAGESIZE
+    address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, offset - offset % mmap.PAGESIZE)
+    if address == ctypes.c_void_p(-1).value:
+        return True
+    pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
+    failed = libc.mincore(address, size, pages)
+    libc.munmap(address, size)
+    return bool(failed) or pages.raw.count(0) * 2 <= len(pages)
+
+
+def sync_file(fd: int) -> None:
+    if sys.platform == "darwin":
+        with contextlib.suppress(OSError):  # On macOS, fsync stops at the drive's own cache.
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(fd)
+
+
+def sync_folder(path: str) -> None:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except PermissionError:  # Windows opens no folder, and a write-only one cannot be opened anywhere.
+        return
+    try:
+        sync_file(fd)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED and error.errno != errno.EBADF:
+            raise
+    finally:
+        os.close(fd)
+
+
+def make_folders(path: str) -> None:
+    """Make a folder and its parents, durably."""
+    if os.path.isdir(path):
+        return
+    parent = os.path.dirname(path)
+    make_folders(parent)
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        if not os.path.isdir(path):
+            raise NotADirectoryError(errno.ENOTDIR, "A file stands where a folder is needed", path) from None
+    sync_folder(parent)
+
+
+def try_lock(fd: int, *, shared: bool = False) -> bool | None:
+    """Lock a file without waiting: False if another process has it, None if the file system has no locks."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            os.lseek(fd, 1 << 40, os.SEEK_SET)  # Windows' locks bar reads, so lock a byte far past the end.
+            try:
+                msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+            finally:
+                os.lseek(fd, 0, os.SEEK_SET)
+        else:
+            # Not flock, which would live on in a killed job's loader workers.
+            fcntl.lockf(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        if error.errno in UNSUPPORTED or error.errno == errno.ENOLCK:
+            return None
+        raise
+    return True

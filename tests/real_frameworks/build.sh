@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Builds one small environment under .envs/ for each framework named; they cannot share one.
+# Old Pythons and Caffe come from conda-forge, through micromamba.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+OURS="ml_dtypes msgspec xxhash zstandard" # For the environments that also run statekeep itself.
+
+conda() { micromamba create -q -y -p "$PWD/$env" -c conda-forge "$@"; }
+pip() { "$env/bin/python" -m pip install -q "$@"; }
+
+for name in "$@"; do
+  env=.envs/$name
+  [ -e "$env/.ready" ] && continue
+  echo "Building $env"
+  rm -rf "$env"
+  case $name in
+    mindspore)
+      conda python=3.11 pip
+      pip mindspore==2.10.0 $OURS ;;
+    chainer)
+      conda python=3.11 pip
+      pip "setuptools<70" wheel "numpy<2" h5py $OURS
+      pip --no-build-isolation chainer==7.8.1 ;;
+    dragon)
+      conda python=3.8 pip
+      pip seeta-dragon==0.3.0 packaging "numpy<1.24" "protobuf<3.21" ;;
+    singa)
+      conda python=3.6 pip
+      pip pip==21.3.1
+      pip singa==3.0.0.dev1 ;;
+    opencv)
+      conda python=3.11 pip
+      pip opencv-python-headless==4.10.0.84 ;;
+    caffe)
+      conda python=3.6 caffe
+      # The package is linked to OpenCV 4.2, and the solver installs 4.5.
+      for part in core imgproc imgcodecs; do
+        ln -sf "libopencv_$part.so.4.5" "$env/lib/libopencv_$part.so.4.2"
+      done ;;
+    *) echo "No recipe for $name" >&2; exit 2 ;;
+  esac
+  touch "$env/.ready"
+done
