@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -98,8 +99,10 @@ def _as_value(node: Node, other: Node) -> Any:
 def _equal(x: Any, y: Any, rtol: float, atol: float) -> bool:
     if isinstance(x, list | tuple) and isinstance(y, list | tuple):
         return len(x) == len(y) and all(_equal(p, q, rtol, atol) for p, q in zip(x, y, strict=True))
-    if isinstance(x, np.dtype) != isinstance(y, np.dtype):
-        return False
+    if isinstance(x, np.dtype | PurePath) or isinstance(
+        y, np.dtype | PurePath
+    ):  # Most formats hold them as text.
+        return str(x) == str(y)
     if x == y or (x != x and y != y):
         return True
     numbers = all(isinstance(value, int | float | complex) and abs(value) < 1e308 for value in (x, y))

@@ -5,6 +5,7 @@ import dataclasses
 import struct
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 from statekeep.errors import CorruptCheckpointError, UnsupportedValueError, listing, printable
 from statekeep.storage import Place, Reader, Writer
@@ -23,6 +24,8 @@ class Source:
     verify: bool
     key: bytes | None
     resources: contextlib.ExitStack
+    archive: Any = None
+    """The zip directory, once one format has parsed it."""
 
     @property
     def name(self) -> str:
@@ -44,6 +47,12 @@ class Destination:
 def damaged(where: str, problem: object) -> CorruptCheckpointError:
     return CorruptCheckpointError(
         f"{where} is damaged: {printable(problem)[:500].rstrip('.')}. Copy it again, or use an earlier checkpoint."
+    )
+
+
+def missing_shard(where: str, shard: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"{where} needs the file {printable(shard)}, which is missing. Copy the whole folder, or use an earlier checkpoint."
     )
 
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import errno
+import json
 
 from statekeep import formats
 from statekeep.errors import CorruptCheckpointError, FormatError, UnsupportedValueError, listing
 from statekeep.formats import steps
 from statekeep.formats.base import HEAD, Source, parsing
 from statekeep.formats.native import folder as folders
-from statekeep.formats.native import seal
 from statekeep.state import memory
 from statekeep.state import tree as trees
 from statekeep.state.tree import Snapshot
@@ -30,9 +30,11 @@ def open_snapshot(place: Place, *, verify: bool = True, key: bytes | None = None
         kind = place.kind()
         if isinstance(place, Path) and kind == "folder":
             return _open_folder(place, verify, key)
+        if isinstance(place, Path) and kind == "file" and place.name in (folders.MANIFEST, ".metadata"):
+            return _open_folder(place.parent, verify, key)
         if isinstance(place, Path) and (kind is None or place.name.lower().endswith(".desc")):
             place = _singa_data_file(place) or place
-        return _open_file(place, verify, key)
+        return open_file(place, verify, key)
 
 
 def _singa_data_file(place: Path) -> Path | None:
@@ -46,20 +48,19 @@ def _singa_data_file(place: Path) -> Path | None:
     return None
 
 
-def _open_file(place: Place, verify: bool, key: bytes | None) -> Snapshot:
+def open_file(place: Place, verify: bool, key: bytes | None, skip: str | None = None) -> Snapshot:
     with contextlib.ExitStack() as resources:
         reader = resources.enter_context(place.open())
         source = Source(place, reader, bytes(reader.read(0, min(HEAD, reader.size))), verify, key, resources)
-        if isinstance(place, Path) and place.name == folders.MANIFEST and seal.FOLDER.marks(source.head):
-            return folders.read(place.parent, verify)
-        if isinstance(place, Path) and place.name == ".metadata":
-            return _open_folder(place.parent, verify, key)
         for row in formats.FORMATS:
+            if row.reader is None or row.reader == skip:
+                continue
+            module = formats.module(row.reader)
             with parsing(source.name):
-                if not row.reader or not formats.module(row.reader).recognises(source):
+                if not module.recognises(source):
                     continue
                 try:
-                    snapshot: Snapshot = formats.module(row.reader).read(source)
+                    snapshot: Snapshot = module.read(source)
                     if row.name != "statekeep":
                         trees.leaves(snapshot.tree)
                 except UnsupportedValueError as error:
@@ -81,12 +82,9 @@ def _open_folder(folder: Path, verify: bool, key: bytes | None) -> Snapshot:
     indexes = [name for name in names if name.lower().endswith(".safetensors.index.json")]
     for name in (*_MODEL_FILES, *(indexes if len(indexes) == 1 else ())):
         if name in names:
-            snapshot = _open_file(folder / name, verify, key)
             if "trainer_state.json" in names:
-                return formats.module("huggingface").with_trainer_files(  # type: ignore[no-any-return]
-                    snapshot, folder, names, lambda path: _open_file(path, verify, key)
-                )
-            return snapshot
+                return _open_trainer_folder(folder, names, name, verify)
+            return open_file(folder / name, verify, key)
     if any(map(folders.DATA_FILE.fullmatch, names)) or not [name for name in names if name[0] != "."]:
         raise FileNotFoundError(errno.ENOENT, "No checkpoint has been completed in this folder", str(folder))
     if "saved_model.pb" in names or any(name.endswith(".data-00000-of-00001") for name in names):
@@ -95,6 +93,22 @@ def _open_folder(folder: Path, verify: bool, key: bytes | None) -> Snapshot:
         f"{folder} is a folder with no manifest, index or steps. Name a checkpoint in it:\n"
         + listing([(name, "") for name in names], 8)
     )
+
+
+def _open_trainer_folder(folder: Path, names: list[str], model_file: str, verify: bool) -> Snapshot:
+    """A Hugging Face Trainer's checkpoint: the model under `model`, and each other file under its stem."""
+    with contextlib.ExitStack() as resources:
+        model = resources.enter_context(open_file(folder / model_file, verify, None))
+        parts = {"model": model.tree}
+        for name in names:
+            if name in ("optimizer.pt", "scheduler.pt", "scaler.pt") or name.startswith("rng_state"):
+                parts[name.partition(".")[0]] = resources.enter_context(
+                    open_file(folder / name, verify, None)
+                ).tree
+        with parsing(str(path := folder / "trainer_state.json")):
+            parts["trainer_state"] = trees.from_containers(json.loads(path.read_bytes()))
+        tree = trees.Branch("dict", parts)
+        return Snapshot(tree, model.metadata, [], model.format, str(folder), resources=resources.pop_all())
 
 
 def latest_step(folder: Path) -> steps.Step | None:

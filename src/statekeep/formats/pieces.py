@@ -1,10 +1,11 @@
 """Pieces that lie in files."""
 
-import contextlib
+import bisect
+import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -171,31 +172,36 @@ class _Mapped(Piece):
         read_by_boxes(Box.whole((offset + len(out),)), self._dtype, offset, out, read)
 
 
-class SequentialReader(Reader):
-    """Random access to a stream that only goes forward, such as a deflated one. Going back starts it again."""
+class Window(Reader):
+    """A range of a file, as a file."""
 
-    def __init__(self, start: Callable[[], IO[bytes]], size: int, name: str) -> None:
-        self.name, self.size = name, size
-        self._start = start
-        self._stream: IO[bytes] | None = None
-        self._position = 0
-        self._lock = threading.Lock()
+    def __init__(self, reader: Reader, start: int, size: int) -> None:
+        reader.check_range(start, size)
+        self._reader, self._start = reader, start
+        self.name, self.size = reader.name, size
 
     def _read_into(self, offset: int, out: memoryview) -> int:
-        with self._lock, parsing(self.name), self._at(offset) as stream:
-            data = stream.read(min(len(out), BLOCK))
-            self._position += len(data)
-            out[: len(data)] = data
-            return len(data)
+        self._reader.read_into(self._start + offset, out)
+        return len(out)
 
-    @contextlib.contextmanager
-    def _at(self, offset: int) -> Iterator[IO[bytes]]:
-        stream, self._stream = self._stream, None
-        if stream is None or offset < self._position:
-            stream, self._position = self._start(), 0
-        while self._position < offset:
-            if not (skipped := len(stream.read(min(offset - self._position, BLOCK)))):
-                raise EOFError("it ends early")
-            self._position += skipped
-        yield stream
-        self._stream = stream if self._position < self.size else None
+
+class SegmentsPiece(Piece):
+    """Bytes that lie in a file as several ranges, one after another."""
+
+    __slots__ = ("_edges", "_offsets", "_reader")
+
+    def __init__(self, reader: Reader, segments: list[tuple[int, int]]) -> None:
+        self.box = None
+        self._reader = reader
+        self._offsets = [offset for offset, _ in segments]
+        self._edges = [0, *itertools.accumulate(size for _, size in segments)]
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        while len(out):
+            number = bisect.bisect_right(self._edges, offset) - 1
+            size = min(len(out), self._edges[number + 1] - offset)
+            self.read_segment(self._offsets[number], offset - self._edges[number], out[:size])
+            offset, out = offset + size, out[size:]
+
+    def read_segment(self, start: int, offset: int, out: memoryview) -> None:
+        self._reader.read_into(start + offset, out)

@@ -10,7 +10,6 @@ import numpy as np
 
 from statekeep.frameworks.base import Opened
 
-
 SAMPLING, STARTING, FETCHING = range(3)
 """The uses of a loader's seed. Each gets a stream of its own."""
 

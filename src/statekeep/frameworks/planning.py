@@ -143,7 +143,7 @@ class Plan(Stored):
         if stored is self:
             self._absent.append((tie, name))
             # If another name of this array replaces it, so must this one.
-            late = mode.fresh or not isinstance(value, np.ndarray) and kind.tie is id
+            late = mode.fresh or (not isinstance(value, np.ndarray) and kind.tie is id)
             return Change(lambda: self._outcome(tie, value), False) if late else None
         if (earlier := self._filled.get(tie)) is not None and earlier[1] is not stored:
             if type(stored) is Array and transfer.same_bytes(earlier[1], stored):

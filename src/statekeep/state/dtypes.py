@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-DType: TypeAlias = "np.dtype[Any]"
-NDArray: TypeAlias = "np.ndarray[Any, Any]"
+DType: TypeAlias = np.dtype[Any]
+NDArray: TypeAlias = np.ndarray[Any, Any]
 
 _FLOATS = (
     *("float16", "float32", "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"),

@@ -227,10 +227,10 @@ class Path(Place):
     def is_abandoned(self) -> bool:
         """Whether the work behind this marker file has surely stopped."""
 
-    def tidy(self) -> None:  # noqa: B027
+    def tidy(self) -> None:
         """Remove the folder if nothing but the leavings of killed writes is in it."""
 
-    def sync(self) -> None:  # noqa: B027
+    def sync(self) -> None:
         """Make the folder's list of names durable."""
 
     def lock(self) -> Callable[[], None] | None:

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from statekeep.errors import CorruptCheckpointError, ReplacedError, printable
-from statekeep.formats.base import damaged, parsing
+from statekeep.errors import CorruptCheckpointError, ReplacedError
+from statekeep.formats.base import damaged, missing_shard, parsing
 from statekeep.formats.native import manifest, seal
 from statekeep.formats.native.manifest import FolderManifest, PieceRecord
 from statekeep.formats.native.reader import BlockPiece, DataFile
@@ -141,10 +141,7 @@ class Files:
         except FileNotFoundError:
             if current_save(self._folder) != self._contents.save:
                 raise ReplacedError.at(self._folder) from None
-            raise CorruptCheckpointError(
-                f"{self._folder} needs the file {printable(self.paths[number].name)}, which is missing. "
-                "Copy the whole folder, or use an earlier checkpoint."
-            ) from None
+            raise missing_shard(str(self._folder), self.paths[number].name) from None
 
     def pin(self, number: int) -> None:
         """Open a file now, so that a later save cannot take it away. Damage waits for whoever reads it."""

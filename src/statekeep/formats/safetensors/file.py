@@ -13,7 +13,7 @@ from statekeep.state import dtypes
 from statekeep.state import tree as trees
 from statekeep.state.arrays import Array, check_shape
 from statekeep.state.tree import Branch, Snapshot
-from statekeep.storage import Reader, Writer
+from statekeep.storage import Writer
 
 _NOTES = "statekeep.notes"
 _PAIRS = dtypes.parse("float4_e2m1fn_x2")
@@ -32,11 +32,7 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Snapshot:
-    metadata, arrays = read_arrays(source.reader)
-    return with_notes(arrays, metadata, source.name)
-
-
-def read_arrays(reader: Reader) -> tuple[dict[str, str], dict[str, Array]]:
+    reader = source.reader
     header = layout.read_header(reader)
     arrays = {}
     with parsing(reader.name):
@@ -52,17 +48,13 @@ def read_arrays(reader: Reader) -> tuple[dict[str, str], dict[str, Array]]:
                 )
             piece = FilePiece(reader, len(header) + entry.data_offsets[0])
             arrays[name] = Array(dtype, check_shape(shape, dtype), (piece,))
-    return metadata, arrays
-
-
-def with_notes(arrays: dict[str, Array], metadata: dict[str, str], where: str) -> Snapshot:
     notes = Notes()
     with contextlib.suppress(msgspec.MsgspecError, RecursionError):
         notes = msgspec.json.decode(metadata.get(_NOTES, "{}"), type=Notes)
     tied = {name: arrays[kept] for name, kept in notes.tied.items() if kept in arrays and name not in arrays}
     # Another tool that rewrote one of our files may have copied our keys, which no longer hold.
     users = {key: text for key, text in metadata.items() if not key.startswith("statekeep.")}
-    return Snapshot(Branch("dict", {**arrays, **tied}), users, notes.excluded, source=where)
+    return Snapshot(Branch("dict", {**arrays, **tied}), users, notes.excluded)
 
 
 def flatten(snapshot: Snapshot, dest: Destination) -> tuple[dict[str, Array], dict[str, str]]:

@@ -2,15 +2,16 @@
 
 import contextlib
 import errno
+import json
 from typing import Any
 
 import msgspec
 
-from statekeep.errors import CorruptCheckpointError, printable
-from statekeep.formats.base import Destination, Source, parsing
+from statekeep.formats import opening
+from statekeep.formats.base import Destination, Source, missing_shard, parsing
 from statekeep.formats.safetensors import file, layout
 from statekeep.state.arrays import Array
-from statekeep.state.tree import Snapshot
+from statekeep.state.tree import Branch, Node, Snapshot, leaves
 from statekeep.storage import Path, as_path
 
 SUFFIX = ".safetensors.index.json"
@@ -28,38 +29,36 @@ def recognises(source: Source) -> bool:
 
 def shard_names(source: Source) -> dict[str, str]:
     """Each array's file, by the index."""
-    import json  # It also takes the byte order marks and UTF-16 that an editor on Windows leaves.
-
     with parsing(source.name):
         if source.reader.size > layout.MAX_HEADER:
             raise ValueError("it is too large for an index")
+        # The standard parser takes the byte order marks and UTF-16 that an editor on Windows leaves.
         return msgspec.convert(json.loads(source.reader.read(0, source.reader.size)), _Index).weight_map
-
-
-def missing_shard(index: str, shard: object) -> CorruptCheckpointError:
-    return CorruptCheckpointError(
-        f"{index} needs the shard {printable(shard)}, which is missing. Copy it too."
-    )
 
 
 def read(source: Source) -> Snapshot:
     folder = as_path(source.place, "A sharded checkpoint").parent
-    shards: dict[str, dict[str, Array]] = {}
-    arrays: dict[str, Array] = {}
-    metadata: dict[str, str] = {}
+    shards: dict[str, tuple[Snapshot, dict[str, Node]]] = {}
+    arrays: dict[str, Node] = {}
     for name, shard in shard_names(source).items():
-        with parsing(source.name):
-            if shard not in shards:
-                try:
-                    reader = source.resources.enter_context((folder / shard).open())
-                except (FileNotFoundError, IsADirectoryError):
-                    raise missing_shard(source.name, shard) from None
-                metadata, shards[shard] = file.read_arrays(reader)
-            if name not in shards[shard]:
-                raise ValueError(f"it places {name} in {shard}, which does not hold it")
-        arrays[name] = shards[shard][name]
-    metadata.pop("format", None)
-    return file.with_notes(arrays, metadata, source.name)
+        if shard not in shards:
+            try:
+                opened = opening.open_file(folder / shard, source.verify, None, skip="safetensors.sharded")
+            except (FileNotFoundError, IsADirectoryError):
+                raise missing_shard(source.name, shard) from None
+            shards[shard] = source.resources.enter_context(opened), leaves(opened.tree)
+        if name not in shards[shard][1]:
+            raise ValueError(f"it places {name} in {shard}, which does not hold it")
+        arrays[name] = shards[shard][1][name]
+    snapshot = Snapshot(Branch("dict", arrays))
+    for opened, held in shards.values():
+        arrays.update(
+            {name: node for name, node in held.items() if name not in arrays}
+        )  # Ties are not indexed.
+        snapshot.format, snapshot.excluded = opened.format, opened.excluded
+        snapshot.metadata = {key: value for key, value in opened.metadata.items() if key != "format"}
+    snapshot.checksummed = bool(shards) and all(opened.checksummed for opened, _ in shards.values())
+    return snapshot
 
 
 def write(snapshot: Snapshot, dest: Destination) -> None:

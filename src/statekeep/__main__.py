@@ -1,0 +1,3 @@
+from statekeep.cli import main
+
+main()

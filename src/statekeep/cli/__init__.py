@@ -1,0 +1,7 @@
+"""The `statekeep` command."""
+
+
+def main() -> None:
+    from statekeep.cli.commands import app
+
+    app(prog_name="statekeep")

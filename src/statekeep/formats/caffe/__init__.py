@@ -1,0 +1,1 @@
+"""Caffe's models and solver states."""

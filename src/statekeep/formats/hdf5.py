@@ -1,0 +1,183 @@
+"""HDF5 files, through h5py: Chainer's, Caffe's, and any other tree of datasets."""
+
+import contextlib
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from statekeep.errors import FormatError, printable, require
+from statekeep.formats import flat
+from statekeep.formats.base import Destination, Source, parsing
+from statekeep.formats.flat import Entry
+from statekeep.formats.pieces import check_expansion
+from statekeep.state import dtypes
+from statekeep.state import tree as trees
+from statekeep.state.arrays import Array, Piece, check_shape, read_by_boxes
+from statekeep.state.boxes import Box
+from statekeep.state.dtypes import NDArray
+from statekeep.state.memory import BLOCK
+from statekeep.state.tree import Branch, Node, Snapshot
+
+# Deflate, shuffle, Fletcher32, szip, n-bit, scale-offset and LZF. Any other would load a plug-in.
+_BUILT_IN_FILTERS = frozenset({1, 2, 3, 4, 5, 6, 32000})
+
+
+def recognises(source: Source) -> bool:
+    return source.head.startswith(b"\x89HDF\r\n\x1a\n")
+
+
+@contextlib.contextmanager
+def _reading(where: str) -> Iterator[None]:
+    with parsing(where):
+        try:
+            yield
+        except (OSError, RuntimeError, MemoryError) as error:
+            if getattr(error, "filename", None):  # The disk's own, passed through h5py.
+                raise
+            raise ValueError(f"it is cut short or broken ({error})") from None
+
+
+def read(source: Source) -> Snapshot:
+    h5py = require("h5py", extra="hdf5", purpose=f"{source.name} is an HDF5 file, and reading it")
+    with _reading(source.name):
+        file = source.resources.enter_context(h5py.File(source.reader.stream(), "r", rdcc_nbytes=8 * BLOCK))
+        tree = _Walk(h5py, source).group(file, None)
+        caffe = _as_caffe(tree.items)
+    return Snapshot(tree) if caffe is None else Snapshot(caffe, format="caffe")
+
+
+class _Walk:
+    def __init__(self, h5py: Any, source: Source) -> None:
+        self._h5py, self._where, self._size = h5py, source.name, source.reader.size
+        self._limits = trees.Limits()
+        self._seen: dict[Any, Node] = {}
+
+    def _outside(self, name: str, what: str) -> FormatError:
+        return FormatError(f"{self._where}: {printable(name)} {what}, which statekeep does not follow.")
+
+    def group(self, group: Any, name: str | None) -> Branch:
+        identity = self._seen.setdefault(group.id, object())
+        self._limits.enter(identity, len(group), name)
+        items = {}
+        for key in group:
+            child = trees.prefix_of(name) + key
+            if not isinstance(group.get(key, getlink=True), self._h5py.HardLink):
+                raise self._outside(child, "is a link to another place")
+            item = group[key]
+            if isinstance(item, self._h5py.Group):
+                items[key] = self.group(item, child)
+            elif isinstance(item, self._h5py.Dataset):
+                if item.id not in self._seen:
+                    self._seen[item.id] = self._dataset(item, child)
+                items[key] = self._seen[item.id]
+        self._limits.leave(identity)
+        return Branch("dict", items)
+
+    def _dataset(self, dataset: Any, name: str) -> Node:
+        settings = dataset.id.get_create_plist()
+        if dataset.is_virtual or settings.get_external_count():
+            raise self._outside(name, "keeps its data in another file")
+        if any(settings.get_filter(i)[0] not in _BUILT_IN_FILTERS for i in range(settings.get_nfilters())):
+            raise self._outside(name, "names a compression plug-in")
+        if dataset.shape is None:
+            return None
+        shape = check_shape(dataset.shape, dataset.dtype)
+        for extent in (shape, dataset.chunks or ()):
+            check_expansion(math.prod(extent) * dataset.dtype.itemsize, self._size, self._where)
+        if self._h5py.check_string_dtype(dataset.dtype):
+            encoding = "utf-8" if dataset.dtype.kind == "O" else "latin1"
+            return trees.from_containers(np.array(dataset.asstr(encoding, "replace")[()], object).tolist())
+        dtype = dtypes.parse(dtypes.name_of(dtypes.little(dataset.dtype)))
+        return Array(dtype, shape, (_DatasetPiece(dataset, dtype, f"{self._where}: {printable(name)}"),))
+
+
+class _DatasetPiece(Piece):
+    __slots__ = ("_dataset", "_dtype", "_where")
+
+    def __init__(self, dataset: Any, dtype: dtypes.DType, where: str) -> None:
+        self.box, self._dataset, self._dtype, self._where = None, dataset, dtype, where
+
+    @property
+    def lane(self) -> object:
+        return _DatasetPiece  # h5py runs one call at a time anyway.
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        def read(box: Box, values: NDArray) -> None:
+            values[...] = self._dataset[box.index_in(whole)]
+
+        with _reading(self._where):
+            whole = Box.whole(self._dataset.shape)
+            read_by_boxes(whole, self._dtype, offset, out, read)
+
+
+def _as_caffe(items: dict[str, Node]) -> Branch | None:
+    """The same names as Caffe's protobuf files give, if this is a model or a solver state of Caffe's."""
+
+    def blobs(node: Node) -> Branch | None:
+        if type(node) is not Branch or not all(
+            key.isdecimal() and type(a) is Array for key, a in node.items.items()
+        ):
+            return None
+        return Branch("list", {}).holding({int(key): node.items[key] for key in sorted(node.items, key=int)})
+
+    if {"iter", "history"} <= items.keys() <= {"iter", "history", "learned_net", "current_step"}:
+        counters = {key: items[key] for key in ("iter", "current_step") if key in items}
+        history = blobs(items["history"])
+        if history and all(type(a) is Array and a.shape == (1,) for a in counters.values()):
+            return Branch(
+                "dict",
+                {**items, **{key: a.numpy().item() for key, a in counters.items()}, "history": history},
+            )
+    if "data" in items and items.keys() <= {"data", "diff"} and type(items["data"]) is Branch:
+        layers = {name: blobs(layer) for name, layer in items["data"].items.items()}
+        if layers and all(layers.values()):
+            return Branch("dict", {name: layer for name, layer in layers.items() if layer and layer.items})
+    return None
+
+
+def write(snapshot: Snapshot, dest: Destination) -> None:
+    h5py = require("h5py", extra="hdf5", purpose=f"Writing {dest.place} as HDF5")
+    names = trees.leaves(snapshot.tree)
+
+    def fit(name: str, entry: Entry) -> Entry:
+        parts = name.split("/")
+        if (
+            "\0" in name
+            or {"", "."} & set(parts)
+            or any("/".join(parts[:n]) in names for n in range(1, len(parts)))
+        ):
+            raise ValueError("a name that is not an HDF5 path; use rename")
+        if entry is None or isinstance(entry, str):
+            return entry
+        return flat.numeric(entry, lambda dtype: flat.is_standard(dtype) and dtype.kind in "biufc")
+
+    entries = flat.entries(snapshot, dest, "hdf5", fit)
+    with dest.create() as writer, contextlib.ExitStack() as stack:
+        direct = writer.stream.seekable()  # HDF5 goes back over what it has written.
+        stream = writer.stream if direct else stack.enter_context(tempfile.TemporaryFile())
+        with h5py.File(stream, "w") as file:
+            for name, entry in entries.items():
+                if isinstance(entry, Array):
+                    _write_array(file, name, entry, dest.compression)
+                else:
+                    file[name] = h5py.Empty("f") if entry is None else entry
+        if not direct:
+            stream.seek(0)
+            shutil.copyfileobj(stream, writer.stream, BLOCK)
+
+
+def _write_array(file: Any, name: str, array: Array, compress: bool) -> None:
+    codec = "gzip" if compress and array.nbytes > array.dtype.itemsize else None
+    dataset = file.create_dataset(name, array.shape, array.dtype, compression=codec)
+    whole, low = Box.whole(array.shape), 0
+    for block in array.blocks():
+        high = low + len(block) // array.dtype.itemsize
+        for box, at in whole.split_run(low, high):
+            dataset[box.index_in(whole)] = np.ndarray(
+                box.shape, array.dtype, block, at * array.dtype.itemsize
+            )
+        low = high

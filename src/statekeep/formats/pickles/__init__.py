@@ -1,0 +1,1 @@
+"""Pickles, read as inert data and written a block at a time."""

@@ -1,0 +1,1 @@
+"""PyTorch's files: `torch.save` in both forms, ESPnet snapshots and DCP folders."""

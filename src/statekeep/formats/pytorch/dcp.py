@@ -1,0 +1,137 @@
+"""Read a torch.distributed.checkpoint folder. Each chunk in its files is a whole `torch.save` zip."""
+
+import contextlib
+import functools
+import io
+import math
+from collections.abc import Callable
+from typing import Any
+
+from statekeep.errors import CorruptCheckpointError, FormatError, UnsupportedValueError
+from statekeep.formats import zips
+from statekeep.formats.base import missing_shard, parsing
+from statekeep.formats.pickles import inert
+from statekeep.formats.pickles.interpreter import attributes
+from statekeep.formats.pieces import Window
+from statekeep.formats.pytorch import reader, tensors
+from statekeep.state import boxes
+from statekeep.state import tree as trees
+from statekeep.state.arrays import Array, Piece, check_shape
+from statekeep.state.boxes import Box
+from statekeep.state.dtypes import DType
+from statekeep.state.tree import Branch, Node, Snapshot
+from statekeep.storage import Path, Reader
+
+
+class _Chunk(Piece):
+    """Its zip is parsed only while it is being read."""
+
+    __slots__ = ("_array", "_dtype", "_load", "_name", "_shape")
+
+    def __init__(self, load: Callable[[], Node], name: str, dtype: DType, box: Box) -> None:
+        self.box, self._shape = box, box.shape
+        self._load, self._name, self._dtype = load, name, dtype
+        self._array: Array | None = None
+
+    @property
+    def lane(self) -> object:
+        return self
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        with parsing(self._name):
+            array = self._array or self._load()
+            if type(array) is not Array or (array.dtype, array.shape) != (self._dtype, self._shape):
+                raise ValueError("a chunk is not what the metadata says")
+        array.read_into(offset, out)
+        self._array = array if offset + len(out) < array.nbytes else None
+
+    def check(self) -> None:
+        self.read_into(0, memoryview(bytearray(self._dtype.itemsize)))
+        self._array = None
+
+
+def read_folder(folder: Path, names: list[str], verify: bool) -> Snapshot:
+    where = str(folder)
+    if ".metadata" not in names:
+        raise CorruptCheckpointError(
+            f"{where} is a DCP folder with no .metadata: its save did not finish, the hidden file was not copied, "
+            "or each rank saved alone."
+        )
+
+    @functools.lru_cache(maxsize=64)
+    def opened(name: str) -> Reader:
+        return (folder / name).open()
+
+    def loader(info: Any) -> Callable[[], Node]:
+        fields = attributes(info)
+        file, offset, length = fields["relative_path"], fields["offset"], fields["length"]
+        if fields.get("transform_descriptors"):
+            raise FormatError(
+                f"{where} was saved through a transform, such as compression, that statekeep lacks."
+            )
+        if file not in present:
+            raise missing_shard(where, str(file))
+        return lambda: reader.read_zip(zips.Archive(Window(opened(file), offset, length), verify))
+
+    present = set(names)
+    data = (folder / ".metadata").read_bytes()
+    with contextlib.ExitStack() as resources, parsing(f"{where}/.metadata"):
+        resources.callback(opened.cache_clear)  # A reader closes when it is dropped.
+        metadata = attributes(inert.load(io.BytesIO(data), len(data)))
+        places = {}
+        for index, info in metadata["storage_data"].items():
+            fields = attributes(index)
+            places[fields["fqn"], _size(fields.get("offset"))] = info
+        root = Branch("dict", {})
+        try:
+            for name, item in metadata["state_dict_metadata"].items():
+                if item.name.endswith("TensorStorageMetadata"):
+                    node = _tensor(item, f"{where}: {name}", lambda start: loader(places[name, start]))  # noqa: B023
+                else:
+                    node = loader(places[name, None])()
+                _insert(root, (metadata.get("planner_data") or {}).get(name, (name,)), node)
+            tree = trees.from_containers(_with_lists(root))
+            trees.leaves(tree)
+        except UnsupportedValueError as error:
+            raise FormatError(f"{where} cannot be read. {error}") from None
+        return Snapshot(tree, format="dcp", source=where, checksummed=True, resources=resources.pop_all())
+
+
+def _size(raw: Any) -> tuple[int, ...] | None:
+    return None if raw is None else tuple(raw.args[0] if type(raw) is inert.Record else raw)
+
+
+def _tensor(item: Any, name: str, load_at: Callable[[Any], Callable[[], Node]]) -> Array:
+    fields = attributes(item)
+    properties = fields["properties"].state
+    dtype = tensors.dtype_named((properties["dtype"] if type(properties) is dict else properties[0]).name)
+    if dtype is None:
+        raise FormatError(f"{name} has a dtype that statekeep does not read.")
+    shape = check_shape(_size(fields["size"]) or (), dtype)
+    chunks = [attributes(chunk) for chunk in fields["chunks"]]
+    found = [
+        Box(*(check_shape(_size(chunk[key]) or (), dtype) for key in ("offsets", "sizes")))
+        for chunk in chunks
+    ]
+    found = [box for box in dict.fromkeys(found) if math.prod(box.shape)]
+    if not boxes.tiles(shape, found):
+        raise ValueError(f"the chunks of {name} do not make up the tensor")
+    pieces = [_Chunk(load_at(box.start), name, dtype, box) for box in found]
+    if len(pieces) == 1:
+        pieces[0].box = None
+    return Array(dtype, shape, pieces, "torch")
+
+
+def _insert(root: Branch, path: Any, node: Node) -> None:
+    for key in path[:-1]:
+        root = root.items.setdefault(key, Branch("dict", {}))
+    root.items[path[-1]] = node
+
+
+def _with_lists(node: Node) -> Node:
+    """In a path, an int is a position in a list."""
+    if type(node) is not Branch or node.kind != "dict":
+        return node
+    items = {key: _with_lists(child) for key, child in node.items.items()}
+    is_list = items and set(items) == set(range(len(items)))
+    return Branch("list", dict(sorted(items.items()))) if is_list else Branch("dict", items)

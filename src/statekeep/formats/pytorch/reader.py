@@ -1,0 +1,87 @@
+"""Read what `torch.save` writes: a zip, or the five pickles of the legacy form."""
+
+import io
+from typing import Any
+
+from statekeep.errors import FormatError
+from statekeep.formats import zips
+from statekeep.formats.base import Source
+from statekeep.formats.pickles import inert
+from statekeep.formats.pickles.interpreter import Interpreter
+from statekeep.formats.pieces import FilePiece
+from statekeep.formats.pytorch import tensors
+from statekeep.formats.pytorch.tensors import Storage
+from statekeep.state.tree import Node, Snapshot
+from statekeep.storage import Reader
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+
+
+def _folder(archive: zips.Archive) -> str | None:
+    return next((name[:-8] for name in archive.members if name.partition("/")[2] == "data.pkl"), None)
+
+
+def recognises(source: Source) -> bool:
+    if (archive := zips.archive_of(source)) is not None:
+        return _folder(archive) is not None
+    return _MAGIC.to_bytes(10, "little") in source.head[:24] or source.head.startswith(b"L%d" % _MAGIC)
+
+
+def read(source: Source) -> Snapshot:
+    if source.archive is not None:
+        return Snapshot(read_zip(source.archive), checksummed=source.archive.checksummed)
+    return Snapshot(Interpreter(source.name, tensors.RULES).tree(load_legacy(source.reader)))
+
+
+def read_zip(archive: zips.Archive) -> Node:
+    folder, where = _folder(archive), archive.reader.name
+    if f"{folder}constants.pkl" in archive.members:
+        raise FormatError(
+            f"{where} is a TorchScript program, which statekeep recognises and does not read. "
+            "Save its state_dict with torch.jit.load and torch.save."
+        )
+    big = (
+        f"{folder}byteorder" in archive.members and archive.member(f"{folder}byteorder").read(0, 3) == b"big"
+    )
+    storages: dict[Any, Storage] = {}
+
+    def persistent(identity: Any) -> Any:
+        if identity[0] == "module":
+            return identity[1]
+        _, cls, key, _, count = identity
+        if key not in storages:
+            storage = storages[key] = Storage(tensors.storage_dtype(cls, where), count)
+            old = f"{folder}tensors/{key}"
+            member = archive.member(old if old in archive.members else f"{folder}data/{key}")
+            if member.size < storage.size:
+                raise ValueError(f"its storage {key} has {member.size:,} of {storage.size:,} bytes")
+            storage.piece, storage.big_endian = member.piece, big
+        return tensors.storage_record(storages[key])
+
+    data = archive.member(f"{folder}data.pkl").read()
+    return Interpreter(where, tensors.RULES).tree(inert.load(io.BytesIO(data), len(data), persistent))
+
+
+def load_legacy(reader: Reader) -> Any:
+    """The object's inert pickle, with each storage found."""
+    storages: dict[Any, Storage] = {}
+
+    def persistent(identity: Any) -> Any:
+        if identity[0] == "module":
+            return identity[1]
+        _, cls, key, _, count, view = identity
+        if key not in storages:
+            storages[key] = Storage(tensors.storage_dtype(cls, reader.name), count)
+        return tensors.storage_record(storages[key], view[1] if view else 0)
+
+    stream = reader.stream()
+    _, _, _, raw, keys = (inert.load(stream, reader.size, persistent) for _ in range(5))
+    offset = stream.tell()
+    for key in keys:
+        storage = storages[key]
+        if int.from_bytes(reader.read(offset, 8), "little") * storage.dtype.itemsize != storage.size:
+            raise ValueError(f"its storage {key} has another size than its tensors expect")
+        reader.check_range(offset + 8, storage.size)
+        storage.piece = lambda _, at=offset + 8: FilePiece(reader, at)  # type: ignore[misc]
+        offset += 8 + storage.size
+    return raw

@@ -1,0 +1,1 @@
+"""Apache SINGA's zip and snapshot files."""

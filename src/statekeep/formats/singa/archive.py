@@ -1,0 +1,87 @@
+"""The zip of SINGA's `Model.save_states`: an npz, and a JSON file that tells model states from auxiliary ones."""
+
+import json
+import tempfile
+
+import numpy as np
+
+from statekeep.errors import printable, warn
+from statekeep.formats import flat, npz, zips
+from statekeep.formats.base import Destination, Source
+from statekeep.formats.flat import Entry
+from statekeep.formats.pieces import Window
+from statekeep.formats.singa.snapshot import CODES, as_tensor
+from statekeep.state import tree as trees
+from statekeep.state.arrays import Array
+from statekeep.state.memory import BLOCK
+from statekeep.state.tree import Branch, Snapshot
+from statekeep.storage import Reader
+from statekeep.storage.fileobject import StreamReader
+
+_TENSORS, _ATTRIBUTES = "tensor_dict.npz", "states_attr.json"
+_SECTIONS = ("model", "aux")
+
+
+def recognises(source: Source) -> bool:
+    archive = zips.archive_of(source)
+    return archive is not None and {_TENSORS, _ATTRIBUTES} <= archive.members.keys()
+
+
+def read(source: Source) -> Snapshot:
+    attributes = json.loads(source.archive.member(_ATTRIBUTES).read())
+    inner = npz.read_archive(zips.Archive(_inner_file(source), source.verify))
+    sections: dict[str, dict[str, trees.Node]] = {}
+    for key, node in inner.items.items():
+        if key not in attributes:
+            raise ValueError(f"{_ATTRIBUTES} does not list {key}")
+        sections.setdefault({0: "model", 1: "aux"}[attributes[key]["state_type"]], {})[key] = node
+    return Snapshot(
+        Branch("dict", {name: Branch("dict", items) for name, items in sections.items()}), checksummed=True
+    )
+
+
+def _inner_file(source: Source) -> Reader:
+    """A zip is read from its end, so a deflated one is inflated to a temporary file first."""
+    member = source.archive.member(_TENSORS)
+    if member.stored:
+        return Window(source.reader, member.start, member.size)
+    spool = source.resources.enter_context(tempfile.SpooledTemporaryFile(8 * BLOCK))
+    piece, block = member.piece(), memoryview(bytearray(min(BLOCK, member.size)))
+    for at in range(0, member.size, BLOCK):
+        piece.read_into(at, block[: member.size - at])
+        spool.write(block[: member.size - at])
+    spool.seek(0)
+    return StreamReader(spool, source.name)
+
+
+def write(snapshot: Snapshot, dest: Destination) -> None:
+    """What is under `model` is the model and the rest is auxiliary; with no `model` or `aux`, all is model."""
+    leaves = trees.leaves(snapshot.tree)
+    sectioned = any(name.startswith(("model/", "aux/")) for name in leaves)
+    attributes: dict[str, dict[str, object]] = {}
+    keys: dict[str, str] = {}
+
+    def fit(name: str, entry: Entry) -> Entry:
+        npz.check_name(name)
+        section, slash, rest = name.partition("/")
+        key = keys[name] = rest if slash and section in _SECTIONS else name
+        if key in attributes:
+            raise ValueError("model and auxiliary states share one set of names")
+        array = as_tensor(entry, ("float16", "float32", "float64"))
+        if array.dtype == np.float64 and type(leaves[name]) is Array:
+            warn(f"SINGA will narrow {printable(name)} to float32 as it loads it.")
+        auxiliary = sectioned and not name.startswith("model/")
+        attributes[key] = {
+            "state_type": int(auxiliary),
+            "shape": array.shape,
+            "dtype": CODES[array.dtype.name],
+        }
+        return array
+
+    entries = {keys[name]: entry for name, entry in flat.entries(snapshot, dest, "singa", fit).items()}
+    size = sum(1024 + entry.nbytes for entry in entries.values() if isinstance(entry, Array))
+    text = json.dumps(attributes).encode()
+    with dest.create() as writer, zips.ZipWriter(writer.stream, dest.compression) as archive:
+        with archive.open(_TENSORS, size) as member:
+            npz.write_archive(entries, member, compress=False)
+        archive.add(_ATTRIBUTES, len(text), [text])

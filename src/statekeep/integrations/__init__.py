@@ -1,0 +1,1 @@
+"""Plug-ins for training frameworks. Each imports its framework."""
