@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-OURS="ml_dtypes msgspec xxhash zstandard" # For the environments that also run statekeep itself.
+OURS="ml_dtypes!=0.7.0 msgspec xxhash zstandard" # For the environments that also run statekeep itself.
 
 conda() { micromamba create -q -y -p "$PWD/$env" -c conda-forge "$@"; }
 pip() { "$env/bin/python" -m pip install -q "$@"; }
@@ -17,7 +17,7 @@ for name in "$@"; do
   case $name in
     mindspore)
       conda python=3.11 pip
-      pip mindspore==2.10.0 $OURS ;;
+      pip mindspore==2.10.0 cryptography $OURS ;;
     chainer)
       conda python=3.11 pip
       pip "setuptools<70" wheel "numpy<2" h5py $OURS

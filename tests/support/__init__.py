@@ -29,9 +29,7 @@ def module(name):
 def python(code, *args, check=True, **options):
     """Run code, or a script, in a new interpreter."""
     program = [str(code)] if isinstance(code, Path) else ["-c", code]
-    done = subprocess.run(
-        [sys.executable, *program, *map(str, args)], capture_output=True, text=True, **options
-    )
+    done = subprocess.run([sys.executable, *program, *map(str, args)], capture_output=True, text=True, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 

@@ -57,9 +57,7 @@ def diff(
     key = options.key_bytes(decryption_key)
     with open_snapshot(locate(a), key=key) as first, open_snapshot(locate(b), key=key) as second:
         old, new = _leaves(first, second), _leaves(second, first)
-        found = Diff(
-            [name for name in new if name not in old], [name for name in old if name not in new], {}, {}
-        )
+        found = Diff([name for name in new if name not in old], [name for name in old if name not in new], {}, {})
         for name in (name for name in old if name in new):
             _compare(name, old[name], new[name], rtol, atol, found)
         return found
@@ -99,9 +97,7 @@ def _as_value(node: Node, other: Node) -> Any:
 def _equal(x: Any, y: Any, rtol: float, atol: float) -> bool:
     if isinstance(x, list | tuple) and isinstance(y, list | tuple):
         return len(x) == len(y) and all(_equal(p, q, rtol, atol) for p, q in zip(x, y, strict=True))
-    if isinstance(x, np.dtype | PurePath) or isinstance(
-        y, np.dtype | PurePath
-    ):  # Most formats hold them as text.
+    if isinstance(x, np.dtype | PurePath) or isinstance(y, np.dtype | PurePath):  # Most formats hold them as text.
         return str(x) == str(y)
     if x == y or (x != x and y != y):
         return True

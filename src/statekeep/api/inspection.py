@@ -98,9 +98,7 @@ def verify_snapshot(snapshot: Snapshot) -> Verification:
     arrays = trees.arrays(snapshot.tree)
     if damage := transfer.find_damage(arrays):
         rows = [
-            (name, "")
-            for name, leaf in trees.leaves(snapshot.tree).items()
-            if type(leaf) is Array and leaf in damage
+            (name, "") for name, leaf in trees.leaves(snapshot.tree).items() if type(leaf) is Array and leaf in damage
         ]
         first = next(damage[array] for array in arrays if array in damage)
         raise CorruptCheckpointError(f"{first}\nThe damaged entries are:\n{listing(rows, len(rows))}")

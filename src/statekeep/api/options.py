@@ -64,11 +64,7 @@ def copied_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
         if type(node) is not trees.Branch:
             return trees.plain_value(node)
         items = {key: plain(child) for key, child in node.items.items()}
-        return (
-            {"list": list, "tuple": tuple}[node.kind](items.values())
-            if node.kind in ("list", "tuple")
-            else items
-        )
+        return {"list": list, "tuple": tuple}[node.kind](items.values()) if node.kind in ("list", "tuple") else items
 
     return dict(plain(capture({"metadata": metadata}, Filter()).tree)["metadata"])
 

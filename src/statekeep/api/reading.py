@@ -52,11 +52,7 @@ def load(
         tree = call.select(stored).tree
         call.keep.warn_of_unused()
         kind = into
-        if (
-            device is not None
-            and not into
-            and all(a.kind not in ("torch", "jax") for a in trees.arrays(tree))
-        ):
+        if device is not None and not into and all(a.kind not in ("torch", "jax") for a in trees.arrays(tree)):
             kind = "jax" if type(device).__module__.startswith("jax") else "torch"
         stored.check()
         return built(tree, Builder(stored.source, kind, device, call.rank))
@@ -154,9 +150,7 @@ def read_with(
     return _read_once(place, group, use, verify, key)
 
 
-def _read_once(
-    place: Place, group: Group, use: Callable[[Snapshot], T], verify: bool, key: bytes | None
-) -> T:
+def _read_once(place: Place, group: Group, use: Callable[[Snapshot], T], verify: bool, key: bytes | None) -> T:
     opened: list[Snapshot] = []
     absent: list[FileNotFoundError] = []
 
@@ -171,9 +165,7 @@ def _read_once(
     def decide(seen: list[str | None]) -> list[str | None]:
         for rank, identity in enumerate(seen):
             if identity != seen[0]:  # NFS shows each machine a folder's changes in its own time.
-                raise ReplacedError(
-                    f"Ranks 0 and {rank} see different things at {place}. Is it shared by all?"
-                )
+                raise ReplacedError(f"Ranks 0 and {rank} see different things at {place}. Is it shared by all?")
         return seen
 
     with contextlib.ExitStack() as resources:

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 
 from statekeep.state import memory, transfer
 from statekeep.state import tree as trees
-from statekeep.state.arrays import Array, BufferPiece
+from statekeep.state.arrays import Array, StagedPiece
 from statekeep.state.tree import Snapshot
 
 
@@ -71,9 +71,7 @@ class Stager:
             self._buffer = memory.allocate(size + size // 64)  # Room to grow, so that it stays warm.
         pieces, offset = {}, 0
         for array in arrays:
-            pieces[array] = BufferPiece(
-                self._buffer[offset : offset + array.nbytes], array.dtype, array.shape
-            )
+            pieces[array] = StagedPiece(self._buffer[offset : offset + array.nbytes], array.dtype, array.shape)
             offset += _padded(array.nbytes)
         transfer.fill(pieces.items())
         tree = trees.map_arrays(snapshot.tree, lambda a: Array(a.dtype, a.shape, (pieces[a],), a.kind))
@@ -112,9 +110,7 @@ if hasattr(os, "register_at_fork"):  # The parent's write is not the child's, an
 @atexit.register
 def _fail_if_a_write_did() -> None:
     if (error := stager._last.unseen_error()) is not None:
-        print(
-            "statekeep: a background save failed, and the program never asked how it ended.", file=sys.stderr
-        )
+        print("statekeep: a background save failed, and the program never asked how it ended.", file=sys.stderr)
         traceback.print_exception(error)
         logging.shutdown()
         sys.stdout.flush()

@@ -98,9 +98,7 @@ def whole(snapshot: Snapshot) -> Snapshot:
 def _is_folder(place: Place, row: formats.Format) -> bool:
     if row.name != "statekeep" or not isinstance(place, Path):
         return False
-    return place.spelled_as_folder or (
-        place.kind() == "folder" and folders.is_checkpoint(place, place.names())
-    )
+    return place.spelled_as_folder or (place.kind() == "folder" and folders.is_checkpoint(place, place.names()))
 
 
 def _check_free(dest: Destination) -> None:
@@ -189,7 +187,5 @@ def _float_dtype(dtype: Any) -> dtypes.DType:
         except TypeError:
             found = dtypes.UINT8
     if not dtypes.is_float(found):
-        raise ValueError(
-            f"dtype must be a floating-point type, such as float16, bfloat16 or float32, not {dtype!r}."
-        )
+        raise ValueError(f"dtype must be a floating-point type, such as float16, bfloat16 or float32, not {dtype!r}.")
     return found

@@ -18,19 +18,13 @@ from statekeep.state import selection
 from statekeep.state import tree as trees
 from statekeep.storage import Path, locate
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-Source = Annotated[
-    str, typer.Argument(help="A checkpoint: a file, a folder, or an s3://, gs:// or az:// URL.")
-]
+Source = Annotated[str, typer.Argument(help="A checkpoint: a file, a folder, or an s3://, gs:// or az:// URL.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 KeyFile = Annotated[
     pathlib.Path | None,
-    typer.Option(
-        help="A file with the decryption key. Otherwise STATEKEEP_KEY or STATEKEEP_KEY_HEX is used."
-    ),
+    typer.Option(help="A file with the decryption key. Otherwise STATEKEEP_KEY or STATEKEEP_KEY_HEX is used."),
 ]
 Globs = list[str] | None
 
@@ -67,9 +61,7 @@ def _key(file: pathlib.Path | None) -> bytes | None:
         raise ValueError("STATEKEEP_KEY_HEX must hold pairs of hex digits.") from None
 
 
-def _nbytes(
-    source: str, key: bytes | None, root: str | None = None, keep: selection.Filter | None = None
-) -> int:
+def _nbytes(source: str, key: bytes | None, root: str | None = None, keep: selection.Filter | None = None) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The work itself is about to give the same ones.
         with open_snapshot(locate(source), key=key) as snapshot:
@@ -79,9 +71,7 @@ def _nbytes(
 @app.command()
 def inspect(
     source: Source,
-    stats: Annotated[
-        bool, typer.Option("--stats", help="Read the arrays, for min, max, mean and NaN counts.")
-    ] = False,
+    stats: Annotated[bool, typer.Option("--stats", help="Read the arrays, for min, max, mean and NaN counts.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="List every entry, with nothing folded.")] = False,
     as_json: Json = False,
     key_file: KeyFile = None,
@@ -119,9 +109,7 @@ def verify(source: Source, as_json: Json = False, key_file: KeyFile = None) -> N
             output.print_json({"ok": True, "source": source, **dataclasses.asdict(result)})
             return
         checked = (
-            "every checksum matches"
-            if result.checksummed
-            else "it has no checksums, so only its structure was checked"
+            "every checksum matches" if result.checksummed else "it has no checksums, so only its structure was checked"
         )
         say(
             ("ok ", "green"),
@@ -156,10 +144,7 @@ def _show_diff(found: sk.Diff) -> None:
     rows = [[("+", "green"), (name, "")] for name in found.added] + [
         [("-", "red"), (name, "")] for name in found.removed
     ]
-    rows += [
-        [("~", "yellow"), (name, ""), (f"shape {a} -> {b}", "cyan")]
-        for name, (a, b) in found.reshaped.items()
-    ]
+    rows += [[("~", "yellow"), (name, ""), (f"shape {a} -> {b}", "cyan")] for name, (a, b) in found.reshaped.items()]
     for name, change in found.changed.items():
         notes = [f"{output.short(change.before, 40)} -> {output.short(change.after, 40)}"] * (
             change.before != change.after
@@ -186,15 +171,9 @@ def convert(
     include: Annotated[Globs, typer.Option(help="Keep only names that match this glob. May repeat.")] = None,
     exclude: Annotated[Globs, typer.Option(help="Leave out names that match this glob. May repeat.")] = None,
     rename: Annotated[Globs, typer.Option(metavar="REGEX=NEW", help="Rewrite names. May repeat.")] = None,
-    dtype: Annotated[
-        str | None, typer.Option(help="Cast floating-point arrays, such as to bfloat16.")
-    ] = None,
-    compression: Annotated[
-        bool, typer.Option("--compression", help="Use the format's own lossless codec.")
-    ] = False,
-    shard_size: Annotated[
-        str | None, typer.Option(help="Write sharded safetensors, such as 5GB each.")
-    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="Cast floating-point arrays, such as to bfloat16.")] = None,
+    compression: Annotated[bool, typer.Option("--compression", help="Use the format's own lossless codec.")] = False,
+    shard_size: Annotated[str | None, typer.Option(help="Write sharded safetensors, such as 5GB each.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace DEST if it exists.")] = False,
     as_json: Json = False,
     key_file: KeyFile = None,

@@ -125,24 +125,17 @@ def show_run(facts: dict[str, Any], *, everything: bool) -> None:
     say((facts["source"], "bold"), f"  a run of {counted(len(found), 'step')}")
     metrics = list(dict.fromkeys(name for step in found for name in step["metrics"]))
     shown = [
-        s
-        for s in found
-        if everything or s["step"] == facts["best"] or s["step"] >= found[-_MOST_STEPS:][0]["step"]
+        s for s in found if everything or s["step"] == facts["best"] or s["step"] >= found[-_MOST_STEPS:][0]["step"]
     ]
     rows = [["step", "folder", *metrics, ""]]
     for step in shown:
         numbers = (f"{step['metrics'][name]:.6g}" if name in step["metrics"] else "" for name in metrics)
         marks = ", ".join(mark for mark in ("best", "latest") if facts[mark] == step["step"])
-        rows.append(
-            [str(step["step"]), str(step["path"]).replace("\\", "/").rpartition("/")[2], *numbers, marks]
-        )
+        rows.append([str(step["step"]), str(step["path"]).replace("\\", "/").rpartition("/")[2], *numbers, marks])
     widths = [max(len(printable(cell)) for cell in column) for column in zip(*rows, strict=True)]
     output.table(
         [
-            [
-                (printable(cell).ljust(width), "" if number else "bold")
-                for cell, width in zip(row, widths, strict=True)
-            ]
+            [(printable(cell).ljust(width), "" if number else "bold") for cell, width in zip(row, widths, strict=True)]
             for number, row in enumerate(rows)
         ]
     )

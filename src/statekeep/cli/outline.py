@@ -54,7 +54,7 @@ def _lines(parent: _Node, guides: str, fold: bool) -> Iterator[tuple[str, str]]:
         last = number == len(rows)
         total = output.size(node.nbytes) if node.nbytes else ""
         text = "  ".join(
-            filter(None, [node.entry and node.entry.text, total, f"each of {copies}" * (copies > 1)])
+            filter(None, [node.entry.text if node.entry else "", total, f"each of {copies}" * (copies > 1)])
         )
         yield guides + ("└─ " if last else "├─ ") + (label.rstrip("./") or label or '""'), text
         yield from _lines(node, guides + ("   " if last else "│  "), fold)

@@ -47,7 +47,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def short(value: object, width: int = 70) -> str:
+def short(value: Any, width: int = 70) -> str:
     if isinstance(value, list | tuple | str | bytes) and len(value) > width:
         value = value[:width]
     text = (
@@ -96,9 +96,7 @@ def reporting(as_json: bool) -> Iterator[None]:
         if as_json:
             print_json({"ok": False, "error": type(error).__name__, "message": message})
         console(stderr=True).print(Text.assemble(("error: ", "bold red"), message))
-        raise typer.Exit(
-            DAMAGED_OR_DIFFERENT if isinstance(error, CorruptCheckpointError) else CANNOT
-        ) from None
+        raise typer.Exit(DAMAGED_OR_DIFFERENT if isinstance(error, CorruptCheckpointError) else CANNOT) from None
 
 
 def _in_command_terms(error: Exception) -> str:

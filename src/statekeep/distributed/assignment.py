@@ -70,16 +70,9 @@ class Assignment:
     def layouts(self, files: Sequence[Sequence[int]]) -> tuple[list[list[PieceRecord]], list[int]]:
         """From the file that each rank put each array in: the distinct layouts, and each array's."""
         table: dict[tuple[tuple[int, ...], tuple[int, ...]], int] = {}
-        numbers = [
-            table.setdefault(key, len(table))
-            for key in zip(self._rows, zip(*files, strict=True), strict=True)
-        ]
+        numbers = [table.setdefault(key, len(table)) for key in zip(self._rows, zip(*files, strict=True), strict=True)]
         layouts = [
-            [
-                PieceRecord(file, *self._boxes[box] or ())
-                for box, file in zip(*key, strict=True)
-                if file != NOT_WRITTEN
-            ]
+            [PieceRecord(file, *self._boxes[box] or ()) for box, file in zip(*key, strict=True) if file != NOT_WRITTEN]
             for key in table
         ]
         return layouts, numbers

@@ -57,6 +57,10 @@ class Group:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         return cls(None if group is None else transport_for(group), seconds or DEFAULT_TIMEOUT)
 
+    @property
+    def is_broken(self) -> bool:
+        return self._transport is not None and self._transport.broken is not None
+
     def check_threads(self) -> None:
         if self._transport and not self._transport.allows_threads:
             raise ValueError("A background save needs MPI_THREAD_MULTIPLE. Pass background=False.")
@@ -97,16 +101,12 @@ class Group:
         try:
             return transport.maximum(list(map(int, numbers)), self.timeout)
         except RuntimeError:
-            self._exchange(
-                transport, purpose, lambda: None, list, CONTROL, min(self.timeout, 10)
-            )  # Who is gone?
+            self._exchange(transport, purpose, lambda: None, list, CONTROL, min(self.timeout, 10))  # Who is gone?
             raise
 
     def _prepare(self, transport: Transport, purpose: str) -> None:
         if transport.broken:
-            raise CheckpointError(
-                f"The ranks are out of step, so restart the job. Earlier: {transport.broken}"
-            )
+            raise CheckpointError(f"The ranks are out of step, so restart the job. Earlier: {transport.broken}")
         if not transport.ready:
             self._exchange(transport, purpose, lambda: None, list, CONTROL, self.timeout)
             transport.isolate()

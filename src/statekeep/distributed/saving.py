@@ -14,7 +14,7 @@ import xxhash
 from statekeep.distributed import assignment
 from statekeep.distributed.assignment import NOT_WRITTEN, Assignment
 from statekeep.distributed.group import WRITES, GaveUp, Group
-from statekeep.errors import MismatchError, UnsupportedValueError, printable
+from statekeep.errors import CheckpointError, MismatchError, UnsupportedValueError, printable
 from statekeep.formats.base import Destination
 from statekeep.formats.native import commit, manifest, shards
 from statekeep.formats.native import folder as folders
@@ -35,15 +35,11 @@ class Part:
         self.names = trees.arrays(snapshot.tree)
         self.own = {name or "": b for name, b in trees.branches(snapshot.tree) if b.kind == "ranks"}
         private = {array for branch in self.own.values() for array in trees.arrays(branch)}
-        self.shared = sorted(
-            (array for array in self.names if array not in private), key=self.names.__getitem__
-        )
+        self.shared = sorted((array for array in self.names if array not in private), key=self.names.__getitem__)
         self.private = [array for array in self.names if array in private]
         for array in self.private:
             if array.shard is not None:
-                raise UnsupportedValueError(
-                    f"{printable(self.names[array])} is sharded, so it needs no PerRank."
-                )
+                raise UnsupportedValueError(f"{printable(self.names[array])} is sharded, so it needs no PerRank.")
 
     def offer(self) -> Any:
         outline = [(self.names[a], dtypes.name_of(a.dtype), a.shape) for a in self.shared], sorted(self.own)
@@ -53,15 +49,11 @@ class Part:
         """The pieces that this rank writes, each as an array of its own."""
         mine = {array for array, writes in zip(self.shared, chosen, strict=True) if writes}
         mine.update(array for array in self.private if array.nbytes)
-        return Snapshot(
-            Branch("dict", {name: own_piece(array) for array, name in self.names.items() if array in mine})
-        )
+        return Snapshot(Branch("dict", {name: own_piece(array) for array, name in self.names.items() if array in mine}))
 
     def report(self, written: list[shards.Written]) -> Any:
         file_of = {name: number for number, (_, entries) in enumerate(written) for name in entries}
-        own, names = manifest.describe(
-            Snapshot(Branch("list", dict(enumerate(map(self.own.get, sorted(self.own))))))
-        )
+        own, names = manifest.describe(Snapshot(Branch("list", dict(enumerate(map(self.own.get, sorted(self.own)))))))
         return (
             [(record.name, record.checksum) for record, _ in written],
             [file_of.get(self.names[array], NOT_WRITTEN) for array in self.shared],
@@ -180,18 +172,15 @@ class FolderSave:
             self.write(share)
 
     def write(self, share: Callable[[], Snapshot]) -> None:
-        writer = shards.ShardWriter(
-            self._dest, self._save, None if self._group.is_local else self._group.rank
-        )
+        writer = shards.ShardWriter(self._dest, self._save, None if self._group.is_local else self._group.rank)
 
         def offer() -> Any:
-            return self._part.report(
-                writer.write(share().tree.items, self._branches, self._previous, self._step)
-            )
+            return self._part.report(writer.write(share().tree.items, self._branches, self._previous, self._step))
 
         def decide(reports: list[Any]) -> list[None]:
-            data = folders.encode(self._leader.manifest(reports, self._save, self._run), self._folder)
-            self._change.commit(data, overwrite=self._dest.overwrite, read_only=self._dest.read_only)
+            contents = self._leader.manifest(reports, self._save, self._run)
+            data, files = folders.encode(contents, self._folder), [record.name for record in contents.files]
+            self._change.commit(data, files, overwrite=self._dest.overwrite, read_only=self._dest.read_only)
             return [None] * len(reports)
 
         with self._change:
@@ -199,4 +188,8 @@ class FolderSave:
                 self._group.exchange(self._purpose, offer, decide, WRITES)
             except GaveUp:
                 writer.discard()  # Rank 0 may have cleared the folder before a late rank wrote to it.
+                raise
+            except CheckpointError:
+                if self._group.is_broken and self._group.rank:
+                    commit.leave_marker(self._folder, self._save)
                 raise

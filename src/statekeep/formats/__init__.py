@@ -64,9 +64,7 @@ def for_writing(dest: Destination, name: str | None) -> Format:
         name = _by_extension(dest)
     if name not in _WRITABLE:
         cannot = (
-            f"statekeep does not write {name}"
-            if any(name == row.name for row in FORMATS)
-            else f"{name!r} is no format"
+            f"statekeep does not write {name}" if any(name == row.name for row in FORMATS) else f"{name!r} is no format"
         )
         raise FormatError(f"{dest.place}: {cannot}. Pass one of these as format: {', '.join(_WRITABLE)}.")
     row = _WRITABLE[name]
@@ -102,9 +100,7 @@ def held_metadata(row: Format, metadata: dict[str, Any]) -> dict[str, Any]:
 def check_metadata(row: Format, metadata: dict[str, Any], dest: Destination) -> None:
     if lost := [key for key in metadata if key not in held_metadata(row, metadata)]:
         rule = row.metadata
-        holds = (
-            "only text" if rule is str else f"only {', '.join(rule)}" if isinstance(rule, tuple) else "none"
-        )
+        holds = "only text" if rule is str else f"only {', '.join(rule)}" if isinstance(rule, tuple) else "none"
         raise UnsupportedValueError(
             f"{dest.place}: the {row.name} format has no place for the metadata {lost}; it holds {holds}."
         )

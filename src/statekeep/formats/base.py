@@ -52,7 +52,8 @@ def damaged(where: str, problem: object) -> CorruptCheckpointError:
 
 def missing_shard(where: str, shard: str) -> CorruptCheckpointError:
     return CorruptCheckpointError(
-        f"{where} needs the file {printable(shard)}, which is missing. Copy the whole folder, or use an earlier checkpoint."
+        f"{where} needs the file {printable(shard)}, which is missing. "
+        "Copy the whole folder, or use an earlier checkpoint."
     )
 
 

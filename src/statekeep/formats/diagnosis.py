@@ -21,13 +21,9 @@ def explain(source: Source) -> CheckpointError:
         return FormatError(f"{name} is a compressed file or a tar archive. Unpack it first.")
     if source.archive is not None:
         members = ", ".join(list(source.archive.members)[:5])
-        return FormatError(
-            f"{name} is a zip of something else ({members}). Unpack it, and name the checkpoint."
-        )
+        return FormatError(f"{name} is a zip of something else ({members}). Unpack it, and name the checkpoint.")
     if not any(head):
-        return CorruptCheckpointError(
-            f"{name} starts with zeros only, as a write that was cut short leaves it."
-        )
+        return CorruptCheckpointError(f"{name} starts with zeros only, as a write that was cut short leaves it.")
     if size < 16:
         return CorruptCheckpointError(f"{name} has only {size} bytes: it is cut short, or is no checkpoint.")
     return FormatError(f"{name} is in no format that statekeep reads. It starts with {head[:16]!r}.")

@@ -15,9 +15,7 @@ from statekeep.state.values import untagged
 Entry = Array | str | None
 
 
-def entries(
-    snapshot: Snapshot, dest: Destination, format: str, fit: Callable[[str, Entry], Entry]
-) -> dict[str, Entry]:
+def entries(snapshot: Snapshot, dest: Destination, format: str, fit: Callable[[str, Entry], Entry]) -> dict[str, Entry]:
     """`fit` returns an entry as the format stores it, or raises a ValueError that says what it is."""
     found, problems = {}, []
     for name, leaf in trees.leaves(snapshot.tree).items():
@@ -49,9 +47,7 @@ def entry(leaf: Node) -> Entry:
             a == b or a != a for a, b in zip(values.reshape(-1).tolist(), items, strict=True)
         ):
             return Array.of(values)
-    raise ValueError(
-        f"a plain {'bytes' if type(leaf) is Array else type(value).__name__} that no array can hold"
-    )
+    raise ValueError(f"a plain {'bytes' if type(leaf) is Array else type(value).__name__} that no array can hold")
 
 
 def numeric(found: Entry, allowed: Callable[[dtypes.DType], bool]) -> Array:
@@ -61,8 +57,3 @@ def numeric(found: Entry, allowed: Callable[[dtypes.DType], bool]) -> Array:
         hint = "; convert with dtype=float32" if dtypes.is_float(found.dtype) else ""
         raise ValueError(f"dtype {dtypes.name_of(found.dtype)}{hint}")
     return found
-
-
-def is_standard(dtype: dtypes.DType) -> bool:
-    """Whether NumPy knows the dtype without ml_dtypes."""
-    return dtype.isbuiltin != 2

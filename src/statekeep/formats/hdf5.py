@@ -118,9 +118,7 @@ def _as_caffe(items: dict[str, Node]) -> Branch | None:
     """The same names as Caffe's protobuf files give, if this is a model or a solver state of Caffe's."""
 
     def blobs(node: Node) -> Branch | None:
-        if type(node) is not Branch or not all(
-            key.isdecimal() and type(a) is Array for key, a in node.items.items()
-        ):
+        if type(node) is not Branch or not all(key.isdecimal() and type(a) is Array for key, a in node.items.items()):
             return None
         return Branch("list", {}).holding({int(key): node.items[key] for key in sorted(node.items, key=int)})
 
@@ -145,15 +143,11 @@ def write(snapshot: Snapshot, dest: Destination) -> None:
 
     def fit(name: str, entry: Entry) -> Entry:
         parts = name.split("/")
-        if (
-            "\0" in name
-            or {"", "."} & set(parts)
-            or any("/".join(parts[:n]) in names for n in range(1, len(parts)))
-        ):
+        if "\0" in name or {"", "."} & set(parts) or any("/".join(parts[:n]) in names for n in range(1, len(parts))):
             raise ValueError("a name that is not an HDF5 path; use rename")
         if entry is None or isinstance(entry, str):
             return entry
-        return flat.numeric(entry, lambda dtype: flat.is_standard(dtype) and dtype.kind in "biufc")
+        return flat.numeric(entry, lambda dtype: dtypes.is_standard(dtype) and dtype.kind in "biufc")
 
     entries = flat.entries(snapshot, dest, "hdf5", fit)
     with dest.create() as writer, contextlib.ExitStack() as stack:
@@ -177,7 +171,5 @@ def _write_array(file: Any, name: str, array: Array, compress: bool) -> None:
     for block in array.blocks():
         high = low + len(block) // array.dtype.itemsize
         for box, at in whole.split_run(low, high):
-            dataset[box.index_in(whole)] = np.ndarray(
-                box.shape, array.dtype, block, at * array.dtype.itemsize
-            )
+            dataset[box.index_in(whole)] = np.ndarray(box.shape, array.dtype, block, at * array.dtype.itemsize)
         low = high

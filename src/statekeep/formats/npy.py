@@ -34,17 +34,13 @@ def read(source: Source) -> Snapshot:
     return Snapshot(Interpreter(source.name, {}).tree(raw))
 
 
-def parse(
-    read: Callable[[int, int], bytearray], piece: Callable[[int], Piece], size: int, where: str
-) -> Node:
+def parse(read: Callable[[int, int], bytearray], piece: Callable[[int], Piece], size: int, where: str) -> Node:
     """An array, or for text and objects what `Interpreter.tree` takes. `piece` is given the data's end."""
     start = read(0, 12)
     if not start.startswith(_MAGIC) or start[6] not in (1, 2, 3):
         raise ValueError("an array does not start as a .npy file does")
     offset, length = (
-        (10, *struct.unpack_from("<H", start, 8))
-        if start[6] == 1
-        else (12, *struct.unpack_from("<I", start, 8))
+        (10, *struct.unpack_from("<H", start, 8)) if start[6] == 1 else (12, *struct.unpack_from("<I", start, 8))
     )
     if length > _MAX_HEADER:
         raise ValueError(f"an array has a header of {length:,} bytes")
@@ -62,9 +58,7 @@ def parse(
         return inert.load(io.BytesIO(read(offset, size - offset)), size)
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes > size - offset:
-        raise ValueError(
-            f"it is cut short: an array of shape {shape} has {size - offset:,} of {nbytes:,} bytes"
-        )
+        raise ValueError(f"it is cut short: an array of shape {shape} has {size - offset:,} of {nbytes:,} bytes")
     if dtype.kind in "SU":
         return ndarrays.leaf(ndarrays.from_bytes(read(offset, nbytes), dtype, shape, fortran))
     dtypes.name_of(dtypes.little(dtype))

@@ -7,6 +7,7 @@ from statekeep.formats import flat, npy, zips
 from statekeep.formats.base import Destination, Source, parsing
 from statekeep.formats.flat import Entry
 from statekeep.formats.pickles.interpreter import Interpreter
+from statekeep.state import dtypes
 from statekeep.state.tree import Branch, Snapshot
 
 
@@ -35,7 +36,7 @@ def check_name(name: str) -> None:
 
 def _fit(name: str, entry: Entry) -> Entry:
     check_name(name)
-    return entry if entry is None or isinstance(entry, str) else flat.numeric(entry, flat.is_standard)
+    return entry if entry is None or isinstance(entry, str) else flat.numeric(entry, dtypes.is_standard)
 
 
 def write(snapshot: Snapshot, dest: Destination) -> None:

@@ -102,9 +102,7 @@ def _open_trainer_folder(folder: Path, names: list[str], model_file: str, verify
         parts = {"model": model.tree}
         for name in names:
             if name in ("optimizer.pt", "scheduler.pt", "scaler.pt") or name.startswith("rng_state"):
-                parts[name.partition(".")[0]] = resources.enter_context(
-                    open_file(folder / name, verify, None)
-                ).tree
+                parts[name.partition(".")[0]] = resources.enter_context(open_file(folder / name, verify, None)).tree
         with parsing(str(path := folder / "trainer_state.json")):
             parts["trainer_state"] = trees.from_containers(json.loads(path.read_bytes()))
         tree = trees.Branch("dict", parts)

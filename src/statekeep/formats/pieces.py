@@ -131,9 +131,7 @@ def view_of(
     width = dtype.itemsize
     extent = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     if (start + extent) * width > size:
-        raise ValueError(
-            f"an array of shape {shape} needs {(start + extent) * width:,} bytes and has {size:,}"
-        )
+        raise ValueError(f"an array of shape {shape} needs {(start + extent) * width:,} bytes and has {size:,}")
     piece = OffsetPiece(raw, start * width) if start else raw
     if any(n > 1 and a != b for n, a, b in zip(shape, strides, packed, strict=True)):
         check_expansion(math.prod(shape) * width, extent * width, where)

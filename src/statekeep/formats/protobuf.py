@@ -96,9 +96,7 @@ class Scanner:
         key, count, step = self.bytes(offset, offset + 1)[0], 0, 16
         while step := min(step, (end - offset) // stride - count):
             first = offset + count * stride
-            others = np.flatnonzero(
-                np.frombuffer(self.bytes(first, first + step * stride), np.uint8)[::stride] != key
-            )
+            others = np.flatnonzero(np.frombuffer(self.bytes(first, first + step * stride), np.uint8)[::stride] != key)
             if len(others):
                 return count + int(others[0])
             count, step = count + step, min(step * 16, BLOCK // stride)
@@ -136,9 +134,7 @@ class Floats:
             for run in self._runs
         ]
         tagged = {run.start for run in self._runs if run.wire != BYTES and run.value > 1}
-        return (
-            _Untagging(reader, segments, tagged, self._width) if tagged else SegmentsPiece(reader, segments)
-        )
+        return _Untagging(reader, segments, tagged, self._width) if tagged else SegmentsPiece(reader, segments)
 
 
 class _Untagging(SegmentsPiece):
@@ -179,7 +175,7 @@ def encode_varints(values: NDArray) -> bytes:
     groups[:, :-1] |= (shifted[:, 1:] != 0).astype(np.uint8) << 7
     used = shifted != 0
     used[:, 0] = True
-    return groups[used].tobytes()
+    return bytes(groups[used])
 
 
 def varint(value: int) -> bytes:

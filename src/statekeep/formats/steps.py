@@ -34,9 +34,7 @@ class Step:
     @classmethod
     def _at(cls, place: Path, record: StepRecord) -> "Step":
         path = pathlib.Path(str(place)) if place.has_locks else str(place)
-        return cls(
-            record.step, path, {key: float(value) for key, value in record.metrics.items()}, place, record
-        )
+        return cls(record.step, path, {key: float(value) for key, value in record.metrics.items()}, place, record)
 
 
 class Scan(NamedTuple):
@@ -109,7 +107,5 @@ def ranked(steps: Sequence[Step], metric: str | None = None, mode: str = "min") 
 
 
 def set_aside(place: Path, reason: str) -> None:
-    text = (
-        f"statekeep will not resume from this step or prune it. Delete this file to undo that.\n\n{reason}\n"
-    )
+    text = f"statekeep will not resume from this step or prune it. Delete this file to undo that.\n\n{reason}\n"
     (place / SET_ASIDE).write_bytes(text.encode())

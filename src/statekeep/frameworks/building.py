@@ -17,9 +17,7 @@ _MODULES = {"torch": "torch_tensors", "jax": "jax_objects", "torch values": "tor
 
 
 class Builder:
-    def __init__(
-        self, where: str, into: str | None = None, device: object = None, rank: int | None = None
-    ) -> None:
+    def __init__(self, where: str, into: str | None = None, device: object = None, rank: int | None = None) -> None:
         if into not in (None, "numpy", "torch", "jax"):
             raise ValueError(f'into must be "numpy", "torch" or "jax", not {into!r}.')
         self._where, self._into, self._device, self._rank = where, into, device, rank

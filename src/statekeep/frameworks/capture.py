@@ -26,7 +26,7 @@ def capture(state: object, keep: Filter, rank: int | None = None) -> Snapshot:
         snapshot = Snapshot(walk.visit(state, None))
         walk.name_parameters()
         snapshot = select(snapshot, keep=keep)
-        for name, leaf in trees.leaves(snapshot.tree).items():
+        for name, leaf in trees.leaves(snapshot.tree).items():  # This also refuses two leaves with one name.
             if type(leaf) is Refused:
                 raise UnsupportedValueError(f"{place_in_tree(name)} {leaf}, or leave it out with exclude.")
     keep.warn_of_unused()
@@ -117,9 +117,7 @@ class _Walk:
 
     def name_parameters(self) -> None:
         for branch, opened in self._optimizers:
-            ties = (
-                kind.tie(p) if (kind := adapters.array_type(p)) else None for p in opened.parameters or ()
-            )
+            ties = (kind.tie(p) if (kind := adapters.array_type(p)) else None for p in opened.parameters or ())
             names = [known[1] if (known := self._arrays.get(tie)) else None for tie in ties]
             if any(names):
                 branch.attrs = {**branch.attrs, "parameters": names}

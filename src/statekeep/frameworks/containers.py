@@ -65,9 +65,8 @@ def open_container(value: Any) -> Opened | None:
 def _mapping_attrs(value: Mapping[Any, Any]) -> dict[str, Any]:
     if isinstance(value, collections.OrderedDict):
         return module_metadata(value)
-    if isinstance(value, collections.defaultdict) and value.default_factory in _FACTORIES.values():
-        return {"factory": value.default_factory.__name__}
-    return {}
+    factory = value.default_factory if isinstance(value, collections.defaultdict) else None
+    return {"factory": name for name, cls in _FACTORIES.items() if cls is factory}
 
 
 def module_metadata(state: object) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def open_generator(value: Any) -> Opened | None:
     elif numpy and isinstance(value, numpy.Generator | numpy.BitGenerator):
         bits = getattr(value, "bit_generator", value)
         opened = Opened("dict", bits.state, load=lambda state: setattr(bits, "state", state))
-    elif isinstance(value, getattr(sys.modules.get("torch"), "Generator", ())):
+    elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Generator):
         opened = Opened("dict", {"state": value.get_state()}, load=lambda new: value.set_state(new["state"]))
     else:
         return None
@@ -42,7 +42,7 @@ def _set_python_state(generator: Any, state: dict[str, Any]) -> None:
 
 def global_states() -> dict[str, Any]:
     """The state of Python's, NumPy's and PyTorch's global generators, in NumPy arrays and plain values."""
-    states = {"python": _python_state(random), "numpy": np.random.get_state(legacy=False)}
+    states: dict[str, Any] = {"python": _python_state(random), "numpy": np.random.get_state(legacy=False)}
     if torch := sys.modules.get("torch"):
         states["torch"] = np.array(torch.get_rng_state().numpy())
         if torch.cuda.is_initialized():
@@ -55,9 +55,7 @@ def set_global_states(states: dict[str, Any]) -> None:
     np.random.set_state(states["numpy"])
     if (torch := sys.modules.get("torch")) and "torch" in states:
         torch.set_rng_state(torch.tensor(states["torch"], device="cpu"))
-        for device, state in enumerate(
-            states["cuda"][: torch.cuda.device_count()] if "cuda" in states else ()
-        ):
+        for device, state in enumerate(states["cuda"][: torch.cuda.device_count()] if "cuda" in states else ()):
             torch.cuda.set_rng_state(torch.tensor(state, device="cpu"), device)
 
 

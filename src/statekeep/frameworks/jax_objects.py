@@ -20,7 +20,7 @@ def is_array(value: object) -> bool:
 
 
 def is_key(value: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
 def _capture(value: Any) -> Array:
@@ -59,9 +59,7 @@ def new(array: Array, device: Any = None) -> Target | None:
 def _put(values: NDArray, device: Any) -> Any:
     placed = jax.device_put(values, device)
     if placed.dtype != values.dtype and not np.array_equal(placed, values, equal_nan=True):
-        warn(
-            f"JAX narrowed a {dtypes.name_of(values.dtype)} array and changed its values. Set jax_enable_x64."
-        )
+        warn(f"JAX narrowed a {dtypes.name_of(values.dtype)} array and changed its values. Set jax_enable_x64.")
     return placed
 
 
@@ -69,14 +67,13 @@ ARRAY = ArrayType(id, _capture, _target)
 
 
 def open_key(key: Any) -> Opened:
+    data: Any
     if isinstance(key, jax.Array):
         data, impl = jax.random.key_data(key), str(jax.random.key_impl(key))
     else:
         data, impl = jax.eval_shape(jax.random.key_data, key), key.dtype._impl.name
-        data = jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=key.sharding)
-    return Opened(
-        "object", {"key_data": data}, attrs={"prng": impl}, rebuild=lambda new: build_key(new, impl)
-    )
+        data = jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=key.sharding)  # type: ignore[no-untyped-call]
+    return Opened("object", {"key_data": data}, attrs={"prng": impl}, rebuild=lambda new: build_key(new, impl))
 
 
 def build_key(items: dict[Any, Any], impl: str) -> Any:
@@ -95,6 +92,7 @@ def open_object(value: Any) -> Opened | None:
         return Opened("dict", nnx.to_pure_dict(state), "model", load)
     if isinstance(value, tuple):  # A named tuple is a pytree too, but needs nothing of JAX.
         return None
+    structure: Any
     children, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda node: node is not value)
     if children and not children[0][0]:
         return None

@@ -78,9 +78,7 @@ class Plan(Stored):
         self.consume(name)
 
     def consume(self, name: str | None) -> list[str]:
-        names = (
-            self.names_under(name, self.node(name)) if name in self.leaves or name in self.branches else []
-        )
+        names = self.names_under(name, self.node(name)) if name in self.leaves or name in self.branches else []
         for found in names:
             self.unused.pop(found, None)
         return names
@@ -117,15 +115,11 @@ class Plan(Stored):
             if adapters.plain(value) is not NOT_PLAIN:
                 return self._plain(value, name, mode)
             if (opened := adapters.open_branch(value)) is None:
-                raise Refused(
-                    f"is a {class_name(type(value))}, which statekeep cannot fill. Register its type"
-                )
+                raise Refused(f"is a {class_name(type(value))}, which statekeep cannot fill. Register its type")
         except Refused as refusal:
             if name is not None and self.is_gap(name):
                 return None
-            raise UnsupportedValueError(
-                f"{place_in_tree(name)} {refusal}, or leave it out with exclude."
-            ) from None
+            raise UnsupportedValueError(f"{place_in_tree(name)} {refusal}, or leave it out with exclude.") from None
         if mode.fresh and opened.role in ("model", "stateful", "opaque") and opened.load:
             twin = copy.deepcopy(value, self._copies)
             change = self._visit(twin, name, _Mode())
@@ -182,12 +176,8 @@ class Plan(Stored):
             reason = f"a plain value in the file, an array of shape {wanted.shape} in the target"
         elif stored.shape != wanted.shape and not (single and not self._native and stored.shape == (1,)):
             reason = f"shape {stored.shape} in the file, {wanted.shape} in the target"
-        elif stored.dtype == wanted.dtype or (
-            dtypes.is_float(stored.dtype) and dtypes.is_float(wanted.dtype)
-        ):
-            return (
-                Array(stored.dtype, wanted.shape, stored.pieces) if stored.shape != wanted.shape else stored
-            )
+        elif stored.dtype == wanted.dtype or (dtypes.is_float(stored.dtype) and dtypes.is_float(wanted.dtype)):
+            return Array(stored.dtype, wanted.shape, stored.pieces) if stored.shape != wanted.shape else stored
         else:
             reason = f"dtype {dtypes.name_of(stored.dtype)} in the file, {dtypes.name_of(wanted.dtype)} in the target"
         self.mismatch(name, reason)
@@ -195,13 +185,11 @@ class Plan(Stored):
 
     def _plain(self, value: Any, name: str | None, mode: _Mode) -> Change | None:
         stored = self.leaves.get(name)
-        if type(stored) is Array and stored.kind != "bytes" and not mode.lenient and value is not None:
-            if type(value) in SCALARS and stored.nbytes != stored.dtype.itemsize:
-                reason = (
-                    f"shape {stored.shape} in the file, a plain value in the target (None takes anything)"
-                )
-                self.mismatch(name or "", reason)
-                return None
+        many = type(stored) is Array and stored.kind != "bytes" and stored.nbytes != stored.dtype.itemsize
+        if stored is not None and many and type(value) in SCALARS and value is not None and not mode.lenient:
+            reason = f"shape {stored.shape} in the file, a plain value in the target (None takes anything)"
+            self.mismatch(name or "", reason)
+            return None
         return self._replace(value, name, mode)
 
     def _replace(self, value: Any, name: str | None, mode: _Mode) -> Change | None:
@@ -305,9 +293,7 @@ def _refilled(container: Any, new: Any) -> Any:
         container.update(new)
     elif isinstance(container, dict) and isinstance(new, dict):
         containers.refill(container, new)
-    elif isinstance(container, list | collections.deque) and isinstance(
-        new, list | tuple | collections.deque
-    ):
+    elif isinstance(container, list | collections.deque) and isinstance(new, list | tuple | collections.deque):
         containers.refill(container, dict(enumerate(new)))
     else:
         return new

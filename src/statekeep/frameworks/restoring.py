@@ -35,16 +35,12 @@ class RestoreReport:
 class Restore:
     """Making one checks everything and changes nothing. Then call `read`, and then `commit`."""
 
-    def __init__(
-        self, target: object, snapshot: Snapshot, keep: Filter, *, strict: bool, fresh: bool = False
-    ) -> None:
+    def __init__(self, target: object, snapshot: Snapshot, keep: Filter, *, strict: bool, fresh: bool = False) -> None:
         self._target, self._snapshot, self._fresh = target, snapshot, fresh
         with memory.gc_paused():
             plan = Plan(target, snapshot, keep, fresh=fresh)
             if plan.unused and (renames := matching.unwrap(plan.leaves, plan.wanted)):
-                plan = Plan(
-                    target, selection.renamed(snapshot, lambda n: renames.get(n, n)), keep, fresh=fresh
-                )
+                plan = Plan(target, selection.renamed(snapshot, lambda n: renames.get(n, n)), keep, fresh=fresh)
         self._plan = plan
         self._unexpected = [name for name in plan.unused if not plan.is_gap(name)]
         self.names, self.sharded = plan.restored, plan.sharded
@@ -81,9 +77,7 @@ class Restore:
         except CorruptCheckpointError as error:
             if self._fresh:
                 raise
-            raise CorruptCheckpointError(
-                f"{error}\nThe target may be partly filled: restore it again."
-            ) from error
+            raise CorruptCheckpointError(f"{error}\nThe target may be partly filled: restore it again.") from error
 
     def commit(self) -> tuple[Any, RestoreReport]:
         plan = self._plan
@@ -95,9 +89,7 @@ class Restore:
             on_meta = [prefix + name for prefix, model in plan.models for name in left_on_meta(model)]
         if on_meta:
             rows = listing([(name, "") for name in on_meta])
-            warn(
-                f"{self._snapshot.source} does not hold these, so they are still on the meta device:\n{rows}"
-            )
+            warn(f"{self._snapshot.source} does not hold these, so they are still on the meta device:\n{rows}")
         return result, RestoreReport(
             plan.restored, plan.missing, self._unexpected, list(plan.mismatched), plan.cast, on_meta
         )

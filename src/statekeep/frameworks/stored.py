@@ -42,11 +42,7 @@ class Stored:
         if type(node) is not Branch or not node.items:
             return [name or ""]
         prefix = prefix_of(name)
-        return [
-            found
-            for key, child in node.items.items()
-            for found in self.names_under(prefix + key_name(key), child)
-        ]
+        return [found for key, child in node.items.items() for found in self.names_under(prefix + key_name(key), child)]
 
     def is_gap(self, name: str) -> bool:
         """Whether this name was left out on purpose, when it was saved or now."""

@@ -82,10 +82,7 @@ class Gradients:
             for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
                 for parameter in group.fsdp_params if group else ():
                     unsharded = getattr(parameter, "_unsharded_param", None)
-                    if (
-                        parameter.unsharded_accumulated_grad is not None
-                        or getattr(unsharded, "grad", None) is not None
-                    ):
+                    if parameter.unsharded_accumulated_grad is not None or getattr(unsharded, "grad", None) is not None:
                         return True
         return False
 

@@ -30,7 +30,7 @@ def samplers(loader: Any) -> list[Any]:
 
 def draw_seed(loader: Any) -> int:
     """From the generator that the loader itself would have shuffled with."""
-    owned = (getattr(owner, "generator", None) for owner in (loader, *(samplers(loader) if loader else ())))
+    owned = (getattr(owner, "generator", None) for owner in (loader, *samplers(loader)))
     generator = next((found for found in owned if isinstance(found, torch.Generator)), None)
     device = "cpu" if generator is None else generator.device
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))

@@ -54,11 +54,7 @@ def open_object(value: object) -> Opened | None:
 def _open_module(module: torch.nn.Module) -> Opened:
     accepted = inspect.signature(module.state_dict).parameters
     with torch.no_grad():  # The parameters themselves are needed, to fill those that are on `meta`.
-        state = (
-            module.state_dict(keep_vars=True)
-            if {"keep_vars", "kwargs"} & set(accepted)
-            else module.state_dict()
-        )
+        state = module.state_dict(keep_vars=True) if {"keep_vars", "kwargs"} & set(accepted) else module.state_dict()
     children = list(module.named_modules(remove_duplicate=False))
     parallel = [f"{name}.".lstrip(".") for name, child in children if isinstance(child, _PARALLEL)]
 
@@ -71,23 +67,17 @@ def _open_module(module: torch.nn.Module) -> Opened:
     real = {clean(key): key for key in state}
     versions = containers.module_metadata(state).get("_metadata", {})
     # Quantization observers resize their buffers as they load.
-    observers = {
-        name for name, child in children if type(child).__module__.startswith("torch.ao.quantization")
-    }
+    observers = {name for name, child in children if type(child).__module__.startswith("torch.ao.quantization")}
     loose = frozenset(
         name
         for name, key in real.items()
-        if key.endswith("_extra_state")
-        or key.rpartition(".")[0] in observers
-        or torch.nn.parameter.is_lazy(state[key])
+        if key.endswith("_extra_state") or key.rpartition(".")[0] in observers or torch.nn.parameter.is_lazy(state[key])
     )
 
     def load(items: dict[Any, Any]) -> None:
         new: Any = collections.OrderedDict((real[name], item) for name, item in items.items())
         stored = opened.stored_attrs.get("_metadata", {})
-        new._metadata = {
-            key: stored.get(clean(key), row) for key, row in getattr(state, "_metadata", {}).items()
-        }
+        new._metadata = {key: stored.get(clean(key), row) for key, row in getattr(state, "_metadata", {}).items()}
         module.load_state_dict(new)
 
     attrs = {"_metadata": {clean(key): row for key, row in versions.items()}}

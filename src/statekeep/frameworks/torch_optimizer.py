@@ -74,15 +74,11 @@ class OptimizerPlan:
         paired = [next(spare) if position is None else position for position in order]
         for name, position, known in zip(wanted, paired, order, strict=True):
             if known is None and name in plan.leaves and names[position] in plan.leaves:
-                plan.mismatch(
-                    where, f"{name} is in the target's optimizer, and {names[position]} in the file's"
-                )
+                plan.mismatch(where, f"{name} is in the target's optimizer, and {names[position]} in the file's")
                 return None
         return paired
 
-    def _origins(
-        self, order: list[int], slots: list[tuple[int, Any]], count: int, where: str
-    ) -> list[int] | None:
+    def _origins(self, order: list[int], slots: list[tuple[int, Any]], count: int, where: str) -> list[int] | None:
         """For each group, the stored group that held its parameters."""
         positions, origins = iter(order), []
         for number, group in enumerate(self._groups):
@@ -107,9 +103,7 @@ class OptimizerPlan:
             wanted = existing[key].shape if torch.is_tensor(existing.get(key)) else parameter.shape
             if type(node) is Array and key in _SHAPED and node.shape and node.shape != tuple(wanted):
                 if name is None or not plan.is_gap(name):
-                    plan.mismatch(
-                        f"{where}/{key}", f"shape {node.shape} in the file, {tuple(wanted)} in the target"
-                    )
+                    plan.mismatch(f"{where}/{key}", f"shape {node.shape} in the file, {tuple(wanted)} in the target")
                 plan.consume(where)
                 if existing:
                     self._slots[index] = {key: _constant(value) for key, value in existing.items()}
@@ -119,13 +113,12 @@ class OptimizerPlan:
         if kept:
             self._slots[index] = kept
 
-    def _slot(
-        self, name: str, key: str, node: Node, parameter: Any, old: Any, same_dtype: bool
-    ) -> Callable[[], Any]:
+    def _slot(self, name: str, key: str, node: Node, parameter: Any, old: Any, same_dtype: bool) -> Callable[[], Any]:
         dtype = torch_tensors.torch_dtype(node.dtype) if type(node) is Array else None
         if dtype is None or node.kind in ("scalar", "bytes"):
             return self._plan.take(name, node, None)
-        if dtype.is_floating_point and parameter.is_floating_point() and node.shape and not same_dtype:
+        as_stored = same_dtype or not node.shape or getattr(old, "dtype", None) == dtype
+        if dtype.is_floating_point and parameter.is_floating_point() and not as_stored:
             dtype = parameter.dtype
         if torch.is_tensor(old) and not old.is_meta and (tuple(old.shape), old.dtype) == (node.shape, dtype):
             target = torch_tensors.TENSOR.target(old, False)._replace(finish=lambda: old)
@@ -140,16 +133,12 @@ class OptimizerPlan:
     def commit(self) -> Any:
         if self._fits:
             keys = [key for group in self._groups for key in group["params"]]
-            state = {
-                index: {key: make() for key, make in slots.items()} for index, slots in self._slots.items()
-            }
+            state = {index: {key: make() for key, make in slots.items()} for index, slots in self._slots.items()}
             groups = [
                 {**group, **{key: make() for key, make in settings.items()}}
                 for group, settings in zip(self._groups, self._settings, strict=True)
             ]
-            self._optimizer.load_state_dict(
-                {"state": {keys[i]: state[i] for i in state}, "param_groups": groups}
-            )
+            self._optimizer.load_state_dict({"state": {keys[i]: state[i] for i in state}, "param_groups": groups})
             # `load_state_dict` casts every slot to its parameter's dtype, master weights and counters too.
             for index, slots in state.items():
                 loaded = self._optimizer.state[self._parameters[index]]

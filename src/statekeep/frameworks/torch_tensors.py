@@ -99,9 +99,7 @@ def _local_box(tensor: Any) -> Box | None:
         raise Refused("is a DTensor with a pending reduction. Redistribute it first")
     box = _box_in_mesh(tensor.shape, tensor.device_mesh, tuple(tensor.placements))
     if box.size != tensor._local_tensor.numel():
-        raise Refused(
-            f"is a DTensor whose local shape {tuple(local(tensor).shape)} does not fit its placements"
-        )
+        raise Refused(f"is a DTensor whose local shape {tuple(local(tensor).shape)} does not fit its placements")
     return None if box.shape == tensor.shape else box
 
 
@@ -125,9 +123,7 @@ def _piece(tensor: torch.Tensor) -> LivePiece:
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Refused(f"is a {type(tensor).__name__}, which keeps its data its own way. Convert it first")
     if tensor.layout is not torch.strided or tensor.is_nested:
-        raise Refused(
-            f"is a {'nested' if tensor.is_nested else 'sparse'} tensor. Save it dense, or as its parts"
-        )
+        raise Refused(f"is a {'nested' if tensor.is_nested else 'sparse'} tensor. Save it dense, or as its parts")
     dtype = numpy_dtype(tensor.dtype)
     if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
         if tensor.numel() and tensor.untyped_storage().nbytes() <= tensor.storage_offset():
@@ -144,9 +140,9 @@ def _capture(tensor: torch.Tensor) -> Array:
 
 
 def _tie(tensor: torch.Tensor) -> Hashable:
-    if type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested:
-        if address := tensor.data_ptr():
-            return address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    plain = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+    if plain and (address := tensor.data_ptr()):
+        return address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return id(tensor)
 
 

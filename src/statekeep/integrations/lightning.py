@@ -105,9 +105,7 @@ class _WithLayerClasses(Builder):
             parts = str(value.value).split(".")
             for cut in range(1, len(parts)):
                 start: Any = sys.modules.get(".".join(parts[:cut]))
-                found = functools.reduce(
-                    lambda at, name: getattr(at, "__dict__", {}).get(name), parts[cut:], start
-                )
+                found = functools.reduce(lambda at, name: getattr(at, "__dict__", {}).get(name), parts[cut:], start)
                 allowed = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
                 if isinstance(found, type) and issubclass(found, allowed):
                     return found
@@ -125,7 +123,7 @@ def load_from_checkpoint(
     """What `cls.load_from_checkpoint(path)` does; Lightning's own bypasses plug-ins."""
     checkpoint = _pl_migrate_checkpoint(_load(path, None, _WithLayerClasses), checkpoint_path=str(path))
     checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}).update(hyperparameters)
-    made: Any = _load_state(cls, checkpoint, strict=strict, **hyperparameters)
+    made: Any = _load_state(cls, checkpoint, strict=strict, **hyperparameters)  # type: ignore[arg-type]
     return made if map_location is None else made.to(map_location)  # type: ignore[no-any-return]
 
 

@@ -1,14 +1,14 @@
 """A run's folder: which step to resume, what to call the next, and which to remove. Only rank 0 has one."""
 
+import contextlib
 import itertools
 import logging
-from collections.abc import Callable
 
 from statekeep.errors import CheckpointError, CorruptCheckpointError, printable, warn
 from statekeep.formats import steps as scanning
 from statekeep.formats.native import commit
 from statekeep.formats.native import folder as folders
-from statekeep.formats.native.manifest import StepRecord
+from statekeep.formats.native.manifest import FolderManifest, StepRecord
 from statekeep.formats.steps import Step
 from statekeep.run.retention import Keep, to_prune
 from statekeep.storage import Path
@@ -34,16 +34,12 @@ class History:
         self._serial = 0
         self._flagged = False
 
-    def lock(self) -> Callable[[], None]:
+    def lock(self, resources: contextlib.ExitStack) -> None:
         if folders.is_checkpoint(self._folder, self._folder.names()):
-            raise CheckpointError(
-                f"{self._folder} is one checkpoint. Give Run the folder that holds the steps."
-            )
+            raise CheckpointError(f"{self._folder} is one checkpoint. Give Run the folder that holds the steps.")
         if (release := (self._folder / _LOCK).lock()) is None:
-            raise CheckpointError(
-                f"{self._folder} is in use by another live job. Stop it, or use another folder."
-            )
-        return release
+            raise CheckpointError(f"{self._folder} is in use by another live job. Stop it, or use another folder.")
+        resources.callback(release)
 
     def candidates(self, resume: str | int | bool) -> list[str]:
         """The steps to try, in order. None means a fresh start."""
@@ -90,33 +86,32 @@ class History:
             self._remove(earlier)
         later = [other._place.name for other in self._steps if other.step > step.step]
         for other in dict.fromkeys([*reversed(later), *damaged]):
-            scanning.set_aside(
-                self._folder / other, damaged.get(other, f"The run went back to step {step.step}.")
-            )
-        self._steps = [
-            other for other in self._steps if other.step <= step.step and other._place.name not in damaged
-        ]
+            scanning.set_aside(self._folder / other, damaged.get(other, f"The run went back to step {step.step}."))
+        self._steps = [other for other in self._steps if other.step <= step.step and other._place.name not in damaged]
         aside = f"; {len(later)} later set aside" if later else ""
         log.warning("statekeep: resumed from step %d in %s%s", step.step, printable(step._place), aside)
 
-    def next_save(
-        self, step: int, epoch: int, metrics: dict[str, float]
-    ) -> tuple[str, StepRecord, str | None]:
+    def next_save(self, step: int, epoch: int, metrics: dict[str, float]) -> tuple[str, StepRecord, str | None]:
         """The folder for a step, its record, and the folder of the newest step so far."""
         same = next((other for other in self._steps if other.step == step), None)
         base = self._template.format(step=step, epoch=epoch)
         names = itertools.chain([base, f"{base}-{step}"], (f"{base}-{step}-{n}" for n in itertools.count(2)))
         own = same._place.name if same else ""
-        name = (
-            own
-            if own.startswith(f"{base}-{step}")
-            else next(n for n in names if n == own or self._is_free(n))
-        )
-        self._serial += 1
-        merged = {**(same.metrics if same else {}), **metrics}
-        stored = {key: value if abs(value) < float("inf") else repr(value) for key, value in merged.items()}
-        record = StepRecord(step, epoch, self._serial, stored, self._keep.metric, self._keep.mode)
+        name = own if own.startswith(f"{base}-{step}") else next(n for n in names if n == own or self._is_free(n))
+        record = self._record(step, epoch, {**(same.metrics if same else {}), **metrics})
         return name, record, self._steps[-1]._place.name if self._steps else None
+
+    def _record(self, step: int, epoch: int, metrics: dict[str, float]) -> StepRecord:
+        self._serial += 1
+        stored = {key: value if abs(value) < float("inf") else repr(value) for key, value in metrics.items()}
+        return StepRecord(step, epoch, self._serial, stored, self._keep.metric, self._keep.mode)
+
+    def add_metrics(self, number: int, metrics: dict[str, float]) -> None:
+        for step in [step for step in self._steps if step.step == number]:
+            contents = folders.read_manifest(step._place, FolderManifest)
+            contents.run = self._record(number, step._record.epoch, {**step.metrics, **metrics})
+            (step._place / folders.MANIFEST).write_bytes(folders.encode(contents, step._place))
+            self.saved(step._place, contents.run)
 
     def _is_free(self, name: str) -> bool:
         place = self._folder / name

@@ -31,13 +31,9 @@ def resumable(loader: Iterable[T]) -> "Resumable[T]":
 class Resumable(Generic[T]):
     _statekeep_per_rank = True
 
-    def __init__(
-        self, loader: Any, seeds: Sequence[int] | None = None, ranks: tuple[int, int] | None = None
-    ) -> None:
+    def __init__(self, loader: Any, seeds: Sequence[int] | None = None, ranks: tuple[int, int] | None = None) -> None:
         if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
-            raise TypeError(
-                f"Expected a DataLoader, a sequence or an iterable, not a {type(loader).__name__}."
-            )
+            raise TypeError(f"Expected a DataLoader, a sequence or an iterable, not a {type(loader).__name__}.")
         self._loader = loader
         self._torch: Any = None
         if isinstance(loader, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):
@@ -131,9 +127,7 @@ class Resumable(Generic[T]):
             if hasattr(owner, "set_epoch"):
                 owner.set_epoch(epoch)
         if not mapped:
-            return self._streamed(
-                self._torch.restartable(loader, signals.Shield()) if plain else loader, rank
-            )
+            return self._streamed(self._torch.restartable(loader, signals.Shield()) if plain else loader, rank)
         if self.position == self._length():
             return iter(())
         self._inner = self._inner or self._torch.MapLoader(loader, signals.Shield())

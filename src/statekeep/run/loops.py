@@ -37,7 +37,11 @@ class Loops:
         self._goal, self.counters.address = self.counters.address, (0, 0, 0)
         self._resumed = resumed
         """None once the program is back where the step was saved."""
-        self._baseline: int | None = None
+        self._baseline: dict[str, int] | None = None
+        # In an epoch loop of the program's own, code that is replayed may come before the run's first loop.
+        self._at_entry = (
+            saver.fingerprints() if resumed and resumed.own["loader"] and not self._goal[1] and self._goal[2] else None
+        )
         self._skipped = False
         self._loaders: dict[int, Resumable[Any]] = {}
         self._loader: Resumable[Any] | None = None
@@ -78,7 +82,7 @@ class Loops:
     def _replay(self) -> None:
         """Code that ran before the save is about to run again."""
         if self._resumed and self._baseline is None:
-            self._baseline = self._saver.fingerprint()
+            self._baseline = self._saver.fingerprints()
 
     def _arrive(self) -> None:
         resumed, self._resumed = self._resumed, None
@@ -87,8 +91,7 @@ class Loops:
         if self._baseline is not None:
             self._schedule.metrics = None
             # Such code may have stepped a scheduler or zeroed a running sum a second time.
-            if self._saver.group.maximum(self._saver.fingerprint() != self._baseline)[0]:
-                self._saver.restore(resumed.name, set())
+            self._saver.undo_changes(resumed.name, self._baseline)
         self._put_back(resumed)
         self._schedule.gradients.begin_item()
 
@@ -150,6 +153,8 @@ class Loops:
         if self.depth > inside:
             raise RuntimeError("run.batches and run.steps count steps, so one cannot run inside another.")
         counters.address, self.in_item = (epoch, inside, number + 1), False
+        if self._resumed and until is None and not inside:
+            self._baseline = self._baseline or self._at_entry
         if self._resumed and counters.address < self._goal and (until is None or until <= counters.step):
             self._skipped |= until is None
             self._replay()
@@ -158,6 +163,7 @@ class Loops:
         return True
 
     def _items(self, items: Iterable[T], until: int | None) -> Iterator[T]:
+        self._save_point(False)
         for item in items:
             self.in_item = True
             yield from self._hand_out(item)
@@ -168,7 +174,7 @@ class Loops:
                 return
 
     def steps(self, count: int) -> Iterator[int]:
-        if self._enter(count):
+        if self._enter(count) and self.counters.step < count:
             yield from self._items(range(self.counters.step, count), count)
 
     def batches(self, source: Iterable[T], until: int | None) -> Iterator[T]:
@@ -179,15 +185,11 @@ class Loops:
         here, state = counters.address, self._loader_state
         going_on = until is not None and loader is previous and loader.position > 0
         if state is not None:
-            going_on = (
-                resuming and self._loader_address == self._goal and (here == self._goal or until is not None)
-            )
+            going_on = resuming and self._loader_address == self._goal and (here == self._goal or until is not None)
             if going_on or here[1:] == self._loader_address[1:]:  # A dataset may keep state between epochs.
                 loader.load_state_dict(state if going_on else {**state, "position": 0})
         self._loader, self._loader_state, self._loader_address = loader, None, here
-        if (
-            going_on and state is not None and state["epoch"] == counters.passes
-        ):  # Saved after the pass ended.
+        if going_on and state is not None and state["epoch"] == counters.passes:  # Saved after the pass ended.
             if until is None:
                 return
             going_on = False
@@ -210,9 +212,7 @@ class Loops:
         if isinstance(source, Resumable):
             return source
         group = self._saver.group
-        loader = self._loaders.pop(id(source), None) or Resumable(
-            source, self._seeds, (group.rank, group.size)
-        )
+        loader = self._loaders.pop(id(source), None) or Resumable(source, self._seeds, (group.rank, group.size))
         self._seeds = loader._seeds or self._seeds
         self._loaders = {**dict(list(self._loaders.items())[1 - _LOADERS_KEPT :]), id(source): loader}
         return loader

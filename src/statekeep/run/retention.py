@@ -40,8 +40,4 @@ def to_prune(keep: Keep, steps: Sequence[Step]) -> list[Step]:
         *(ranked(steps, keep.metric, keep.mode)[: keep.best] if keep.best else ()),
     ]
     numbers = {step.step for step in kept}
-    return [
-        step
-        for step in steps
-        if step.step not in numbers and not (keep.every and step.step % keep.every == 0)
-    ]
+    return [step for step in steps if step.step not in numbers and not (keep.every and step.step % keep.every == 0)]

@@ -14,7 +14,7 @@ from statekeep.errors import printable, warn
 from statekeep.formats import steps as scanning
 from statekeep.formats.steps import Step
 from statekeep.run.history import History, check_template
-from statekeep.run.loops import Loops
+from statekeep.run.loops import Counters, Loops
 from statekeep.run.retention import Keep
 from statekeep.run.saver import Resumed, Saver
 from statekeep.run.schedule import Schedule, check_interval
@@ -74,12 +74,10 @@ class Run:
             group.check_threads()
         history = History(self._folder, self._name, self._keep)
         writers = options.writer_ranks(self._writers, group)
-        saver = self._saver = Saver(
-            self._folder, self._state, group, history, self._filter, writers, *self._writing
-        )
+        saver = self._saver = Saver(self._folder, self._state, group, history, self._filter, writers, *self._writing)
         with contextlib.ExitStack() as resources:
             resources.enter_context(self._signals.catching())
-            group.by_leader("lock the run's folder", lambda: resources.callback(history.lock()) and None)
+            group.by_leader("lock the run's folder", lambda: history.lock(resources))
             resumed = saver.resume(self._resume)
             if resumed is None:
                 saver.check_state()
@@ -89,6 +87,7 @@ class Run:
             resources.callback(self._schedule.gradients.close)
             resources.callback(saver.close)
             self._loops = Loops(saver, self._schedule, resumed, self._save_point)
+            self._saved_at = Counters(**resumed.counters) if resumed else None
             self._resources = resources.pop_all()
         return self
 
@@ -108,9 +107,13 @@ class Run:
                 raise SystemExit(128 + stop)
 
     def _leave(self, loops: Loops) -> int | None:
-        asked = self._schedule.metrics is not None and not loops.is_replaying
-        asked, stop = self._saver.group.maximum(asked, self._signals.received or 0)
-        if asked:  # The program reported and then left its loops, as early stopping does.
+        reported = self._schedule.metrics is not None and not loops.is_replaying
+        asked, stop = self._saver.group.maximum(reported, self._signals.received or 0)
+        after_loops = not loops.in_item and loops.counters.address != (0, 0, 0)
+        if asked and after_loops and self._saved_at == loops.counters:
+            # A rerun repeats the code after the last loop, so the state must stay as that loop left it.
+            self._saver.add_metrics(self.step, self._schedule.metrics or {})
+        elif asked:  # The program reported and then left its loops, as early stopping does.
             if loops.in_item:
                 loops.finish_item()
             if loops.counters.address[1]:
@@ -156,9 +159,7 @@ class Run:
             raise ValueError(f"step must be a whole number from 0 up, not {step!r}.")
         if loops.depth and loops.in_item:
             if step not in (None, self.step, self.step + 1):
-                raise ValueError(
-                    f"The run's own loop counts the steps and is at {self.step}, so leave step out."
-                )
+                raise ValueError(f"The run's own loop counts the steps and is at {self.step}, so leave step out.")
         elif loops.in_item and sys.exc_info()[1] is not None:
             warn("An exception left the step half done, so it is not saved.")
             return
@@ -177,9 +178,7 @@ class Run:
     def _save_point(self, forced: bool) -> None:
         saver, schedule = self._saver, self._schedule
         schedule.gradients.end_item()
-        due, stop, failed = saver.group.maximum(
-            schedule.is_due(), self._signals.received or 0, saver.has_failed()
-        )
+        due, stop, failed = saver.group.maximum(schedule.is_due(), self._signals.received or 0, saver.has_failed())
         if failed:
             saver.wait()
         if (due or stop or forced) and schedule.allows(forced=forced):
@@ -192,6 +191,7 @@ class Run:
     def _save(self, loops: Loops) -> None:
         self._saver.save(dataclasses.asdict(loops.counters), loops.own_state, self._schedule.metrics or {})
         self._schedule.saved()
+        self._saved_at = dataclasses.replace(loops.counters)
 
     @property
     def checkpoints(self) -> list[Step]:
@@ -217,6 +217,4 @@ def _warn_if_inexact(resumed: Resumed, group: Group) -> None:
             "from the same place in the epoch, but is no longer bit-identical."
         )
     if resumed.cast:
-        warn(
-            f"{printable(resumed.cast[0])} was saved in another float type, so the run is no longer bit-identical."
-        )
+        warn(f"{printable(resumed.cast[0])} was saved in another float type, so the run is no longer bit-identical.")

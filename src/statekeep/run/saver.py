@@ -2,27 +2,28 @@
 
 import contextlib
 import dataclasses
+import glob
 import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-import xxhash
 
 from statekeep.api import reading, staging, writing
 from statekeep.distributed.group import Group
 from statekeep.distributed.saving import FolderSave, own_piece
 from statekeep.errors import CorruptCheckpointError, MismatchError, UnsupportedValueError, printable
 from statekeep.formats.base import Destination
-from statekeep.formats.native import manifest, shards
+from statekeep.formats.native import shards, tagging
 from statekeep.formats.native.manifest import StepRecord
 from statekeep.frameworks.building import Builder
 from statekeep.frameworks.capture import capture
 from statekeep.frameworks.restoring import Restore
 from statekeep.run.history import History, log
 from statekeep.state import selection
+from statekeep.state import tree as trees
 from statekeep.state.registry import PerRank
 from statekeep.state.selection import Filter
-from statekeep.state.tree import RUN_KEY, Branch, Snapshot
+from statekeep.state.tree import RUN_KEY, Branch, Snapshot, key_name
 from statekeep.storage import Path
 
 
@@ -55,33 +56,38 @@ class Saver:
         snapshot = capture(self.state, self.keep, None if self.group.is_local else self.group.rank)
         tree = snapshot.tree
         if type(tree) is not Branch or tree.kind == "ranks" or RUN_KEY in tree.items:
-            raise UnsupportedValueError(
-                f'A run\'s state must be a dict or a model, without the key "{RUN_KEY}".'
-            )
+            raise UnsupportedValueError(f'A run\'s state must be a dict or a model, without the key "{RUN_KEY}".')
         return writing.whole(snapshot) if self.group.is_local else snapshot
 
     def check_state(self) -> None:
         """Refuse now what the first save, hours from now, would."""
         self.group.together("check the state", self._capture)
 
-    def fingerprint(self) -> int:
-        """Changes whenever the state does."""
-        fields, arrays = manifest.describe(self._capture())
-        hashes = shards.content_hashes(map(own_piece, arrays))
-        return xxhash.xxh3_128_intdigest(ascii((fields["tree"], hashes)).encode())
+    def fingerprints(self) -> dict[str, int]:
+        """For each top-level entry of the state, a number that changes whenever the entry does."""
+        tree = self._capture().tree
+        arrays = list(trees.arrays(tree))
+        hashes = dict(zip(arrays, shards.content_hashes(map(own_piece, arrays)), strict=True))
+        encoded = {key_name(key): tagging.encode(node, lambda a: hash(hashes[a])) for key, node in tree.items.items()}
+        return {name: hash(ascii(entry)) for name, entry in encoded.items()}
+
+    def undo_changes(self, name: str, baseline: dict[str, int]) -> None:
+        """Restore again those top-level entries that have changed, on any rank, since `fingerprints` gave this."""
+        now = self.fingerprints()
+        flags = self.group.maximum(*(now.get(key) != number for key, number in baseline.items()), False)
+        if changed := [glob.escape(key) for key, flag in zip(baseline, flags, strict=False) if flag]:
+            self.restore(name, set(), self.keep.within(changed))
 
     def resume(self, resume: str | int | bool) -> Resumed | None:
         failures: list[tuple[str, str]] = []
         touched: set[str] = set()
         for name in self.group.by_leader("choose a step", lambda: self.history.candidates(resume)):
             try:
-                resumed = self.restore(name, touched)
+                resumed = self.restore(name, touched, self.keep)
             except CorruptCheckpointError as error:
                 failures.append((name, str(error)))
                 if self.group.rank == 0:
-                    log.warning(
-                        "statekeep: falling back from %s: %s", printable(name), str(error).splitlines()[0]
-                    )
+                    log.warning("statekeep: falling back from %s: %s", printable(name), str(error).splitlines()[0])
                 continue
             self.group.by_leader("resume", lambda: self.history.resumed(resumed.name, failures))  # noqa: B023
             return resumed
@@ -89,7 +95,7 @@ class Saver:
             self.group.by_leader("resume", lambda: _raise(self.history.none_loads(failures)))
         return None
 
-    def restore(self, name: str, touched: set[str]) -> Resumed:
+    def restore(self, name: str, touched: set[str], keep: Filter) -> Resumed:
         """`touched` gathers the names that tries have written to, which a later try must all overwrite."""
         group = self.group
 
@@ -106,7 +112,7 @@ class Saver:
 
             def match() -> Restore:
                 snapshot = selection.for_rank(selection.without_run(stored), group.rank)
-                job = Restore(self.state, selection.select(snapshot, keep=self.keep), self.keep, strict=True)
+                job = Restore(self.state, selection.select(snapshot, keep=keep), keep, strict=True)
                 if stale := sorted(touched.intersection(snapshot.excluded)):
                     raise MismatchError(
                         f"{stored.source} leaves out {printable(stale[0])}, which a damaged step has overwritten. "
@@ -120,9 +126,7 @@ class Saver:
 
         return reading.read_with(self.folder / name, group, use)
 
-    def save(
-        self, counters: dict[str, Any], own: Callable[[], dict[str, Any]], metrics: dict[str, float]
-    ) -> None:
+    def save(self, counters: dict[str, Any], own: Callable[[], dict[str, Any]], metrics: dict[str, float]) -> None:
         started = time.perf_counter()
         self.wait()
         decided: list[StepRecord] = []
@@ -158,6 +162,10 @@ class Saver:
             self.folder / previous if previous and self.link_unchanged else None,
         )
         self._write = writing.save_folder(job, snapshot, background=self.background, then=finish)
+
+    def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        self.wait()
+        self.group.by_leader("record the metrics", lambda: self.history.add_metrics(step, metrics))
 
     def has_failed(self) -> bool:
         return self._write is not None and self._write.done() and self._write.unseen_error() is not None

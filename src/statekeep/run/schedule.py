@@ -60,19 +60,14 @@ class Schedule:
             try:
                 numbers[str(name)] = float(value.item() if hasattr(value, "item") else value)
             except (TypeError, ValueError, RuntimeError):
-                raise TypeError(
-                    f"The metric {name} must be one number, and is a {type(value).__name__}."
-                ) from None
+                raise TypeError(f"The metric {name} must be one number, and is a {type(value).__name__}.") from None
         self.metrics = {**(self.metrics or {}), **numbers}
 
     def stepped(self, step: int) -> None:
         self._due |= isinstance(self._every, int) and step % self._every == 0
 
     def is_due(self) -> bool:
-        timed = (
-            isinstance(self._every, timedelta)
-            and time.monotonic() - self._last >= self._every.total_seconds()
-        )
+        timed = isinstance(self._every, timedelta) and time.monotonic() - self._last >= self._every.total_seconds()
         return self._due or timed or self.metrics is not None
 
     def allows(self, *, forced: bool) -> bool:
@@ -80,12 +75,8 @@ class Schedule:
         accumulating, hidden = self._group.maximum(self.gradients.accumulating(), self.gradients.hidden())
         self._waited += accumulating
         if hidden and forced:
-            warn(
-                "FSDP holds gradients that it has not reduced. This save lacks them, so a resume is not exact."
-            )
+            warn("FSDP holds gradients that it has not reduced. This save lacks them, so a resume is not exact.")
         elif self._waited == _OVERDUE:
             ending = "It goes on waiting." if hidden else "It is taken now, with the gradients."
-            warn(
-                f"A save has waited {_OVERDUE} items for every optimizer to use or clear its gradients. {ending}"
-            )
+            warn(f"A save has waited {_OVERDUE} items for every optimizer to use or clear its gradients. {ending}")
         return forced or not accumulating or (self._waited >= _OVERDUE and not hidden)

@@ -1,10 +1,12 @@
 """Turn a stop signal into a flag, and keep it from killing loader workers before the save."""
 
 import contextlib
+import mmap
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,6 +15,8 @@ from statekeep.errors import warn
 _CAN_SHIELD = hasattr(signal, "sigwaitinfo")
 _caught: list[int] = []
 _masks = threading.local()
+_stopping_since = memoryview(mmap.mmap(-1, 8)).cast("d")
+"""When the run got its signal, or 0. Forked children see it change."""
 
 
 class StopSignals:
@@ -25,19 +29,19 @@ class StopSignals:
         self.received = None
         with contextlib.ExitStack() as undo:
             if threading.current_thread() is threading.main_thread():
+                undo.callback(_stopping_since.__setitem__, 0, 0.0)
                 for number in self._signals:
                     earlier = signal.signal(number, self._note)
                     undo.callback(signal.signal, number, signal.SIG_DFL if earlier is None else earlier)
                     _caught.append(number)
                     undo.callback(_caught.remove, number)
             elif self._signals:
-                warn(
-                    "Only the main thread can catch signals, so this run will not save on one. Pass signals=()."
-                )
+                warn("Only the main thread can catch signals, so this run will not save on one. Pass signals=().")
             yield
 
     def _note(self, number: int, _frame: object) -> None:
         self.received = self.received or number
+        _stopping_since[0] = time.monotonic()
 
 
 class Shield:
@@ -59,10 +63,12 @@ class Shield:
         while True:
             info = signal.sigwaitinfo(self._signals)
             if info.si_pid in (self._owner, os.getpid()) or os.getppid() != parent:
+                arrived = time.monotonic()
+                time.sleep(0.1)
+                while _stopping_since[0] > arrived - 0.1 and os.getppid() == parent:
+                    time.sleep(0.1)  # The owner signalled its whole group, itself included.
                 data: Any = sys.modules.get("torch.utils.data")
-                os._exit(
-                    0 if data and data.get_worker_info() else 128 + info.si_signo
-                )  # As PyTorch's workers do.
+                os._exit(0 if data and data.get_worker_info() else 128 + info.si_signo)  # As PyTorch's workers do.
 
 
 @contextlib.contextmanager
@@ -95,6 +101,4 @@ def _in_child() -> None:
 
 # Every fork is covered, since a validation loader's workers do not pass through statekeep.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=lambda: _unblock(_masks.before), after_in_child=_in_child
-    )
+    os.register_at_fork(before=_before_fork, after_in_parent=lambda: _unblock(_masks.before), after_in_child=_in_child)

@@ -131,17 +131,23 @@ class LivePiece(Piece):
 
     def read_into(self, offset: int, out: memoryview) -> None:
         if self.memory is not None:
-            memory.copy(out, self.memory[offset : offset + len(out)])
+            memory.copy_in_runs(out, self.memory[offset : offset + len(out)])
         else:
             whole = Box.whole(self.shape)
             read_by_boxes(whole, self.dtype, offset, out, lambda box, to: self.get(box.index_in(whole), to))
 
 
-class BufferPiece(LivePiece):
-    __slots__ = ()
+class StagedPiece(LivePiece):
+    """A copy that is statekeep's own."""
 
-    def __init__(self, buffer: memoryview, dtype: DType, shape: Shape, box: Box | None = None) -> None:
-        self.memory, self.dtype, self.shape, self.box = buffer, dtype, shape, box
+    __slots__ = ()
+    memory: memoryview
+
+    def __init__(self, buffer: memoryview, dtype: DType, shape: Shape) -> None:
+        self.memory, self.dtype, self.shape, self.box = buffer, dtype, shape, None
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        memory.copy(out, self.memory[offset : offset + len(out)])
 
 
 class NumpyPiece(LivePiece):
@@ -224,9 +230,7 @@ def read_overlap(
                 yield shared, values[shared.index_in(part)]
 
 
-def read_by_boxes(
-    whole: Box, dtype: DType, offset: int, out: memoryview, read: Callable[[Box, NDArray], None]
-) -> None:
+def read_by_boxes(whole: Box, dtype: DType, offset: int, out: memoryview, read: Callable[[Box, NDArray], None]) -> None:
     """Serve a read of bytes from a source that can only give boxes of whole elements."""
     width = dtype.itemsize
     low, skipped = divmod(offset, width)

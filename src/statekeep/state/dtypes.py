@@ -5,23 +5,19 @@ import functools
 import re
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
 NDArray: TypeAlias = np.ndarray[Any, Any]
 
-_FLOATS = (
-    *("float16", "float32", "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"),
-    *("float8_e5m2fnuz", "float8_e8m0fnu", "float8_e4m3b11fnuz", "float8_e4m3", "float8_e3m4"),
-    *("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"),
+_SMALL_FLOATS = frozenset(
+    {"bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"}
+    | {"float8_e4m3b11fnuz", "float8_e4m3", "float8_e3m4", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"}
 )
-_OTHERS = (
-    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("int2", "int4", "uint2", "uint4", "complex64", "complex128"),
-)
+_FROM_ML_DTYPES = _SMALL_FLOATS | {"int2", "int4", "uint2", "uint4"}
 _BY_NAME: dict[str, DType] = {
-    **{name: np.dtype(getattr(ml_dtypes, name, name)) for name in _FLOATS + _OTHERS},
+    **{name: np.dtype(name) for name in ("bool", "float16", "float32", "float64", "complex64", "complex128")},
+    **{name: np.dtype(name) for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")},
     # PyTorch has these two and NumPy does not, so records of the same bytes stand in.
     "complex32": np.dtype([("real", "<f2"), ("imag", "<f2")]),
     "float4_e2m1fn_x2": np.dtype([("float4_e2m1fn_x2", "u1")]),
@@ -35,15 +31,13 @@ UINT8 = _BY_NAME["uint8"]
 @functools.lru_cache(maxsize=256)
 def little(dtype: DType) -> DType:
     """The little-endian twin of a dtype."""
-    return dtype if dtype in _NAMES else dtype.newbyteorder("<")
+    return dtype if dtype.isnative and not dtype.names else dtype.newbyteorder("<")
 
 
 @functools.lru_cache(maxsize=256)
 def name_of(dtype: DType) -> str:
     """`"float32"`, `"bfloat16"`; NumPy's own code for text, dates and records. ValueError if it has none."""
-    if dtype in _NAMES:
-        return _NAMES[dtype]
-    name = repr(dtype.descr) if dtype.names else dtype.str
+    name = _NAMES.get(dtype) or (repr(dtype.descr) if dtype.names else dtype.str if is_standard(dtype) else dtype.name)
     if parse(name) != dtype:
         raise ValueError(f"unknown dtype {dtype}")
     return name
@@ -54,6 +48,10 @@ def parse(name: str) -> DType:
     """The inverse of `name_of`. ValueError for anything else."""
     if name in _BY_NAME:
         return _BY_NAME[name]
+    if name in _FROM_ML_DTYPES:
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))  # type: ignore[no-any-return]
     try:
         if _NUMPY_CODE.fullmatch(name):
             return np.dtype(name)
@@ -66,5 +64,11 @@ def parse(name: str) -> DType:
     raise ValueError(f"unknown dtype {name!r}")
 
 
+def is_standard(dtype: DType) -> bool:
+    """Whether NumPy knows the dtype without ml_dtypes."""
+    return dtype.type.__module__ == "numpy"
+
+
+@functools.lru_cache(maxsize=256)
 def is_float(dtype: DType) -> bool:
-    return _NAMES.get(dtype) in _FLOATS
+    return dtype.kind == "f" if is_standard(dtype) else dtype.name in _SMALL_FLOATS

@@ -26,9 +26,7 @@ def unwrap(stored: Collection[str], wanted: Collection[str]) -> dict[str, str]:
             (variant for variant in variants if len(set(variant)) == len(keys)),
             key=lambda variant: sum(parent + key in wanted for key in variant),
         )
-        renames.update(
-            {parent + old: parent + new for old, new in zip(keys, best, strict=True) if old != new}
-        )
+        renames.update({parent + old: parent + new for old, new in zip(keys, best, strict=True) if old != new})
     return renames
 
 

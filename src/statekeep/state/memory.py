@@ -15,6 +15,9 @@ BLOCK = 4 << 20
 
 PAGE = 4096
 
+HOT = 512 << 10
+"""Bytes that are handled twice are handled in runs of this size, which stay in the L2 cache."""
+
 _POOLED = BLOCK + 16 * PAGE  # A block that starts in mid-page, or that a codec framed, needs a little more.
 _MADV_WIPEONFORK = 18
 _WRITABLE = 0x200
@@ -48,9 +51,7 @@ def prefer_huge_pages(address: int, size: int) -> None:
     """Fresh memory fills about twice as fast on huge pages. NumPy asks for them, and PyTorch does not."""
     if sys.platform == "linux" and size >= BLOCK:
         start = address + -address % mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), mmap.MADV_HUGEPAGE
-        )
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), mmap.MADV_HUGEPAGE)
 
 
 @contextlib.contextmanager
@@ -74,6 +75,16 @@ def copy(out: memoryview, data: memoryview | bytes) -> None:
         out[:] = data
     else:
         np.copyto(np.frombuffer(out, np.uint8), np.frombuffer(data, np.uint8))  # Releases the GIL.
+
+
+def copy_in_runs(out: memoryview, data: memoryview) -> None:
+    """From memory to memory, the C library's way of copying short runs is about a tenth faster."""
+    if len(out) <= HOT:
+        copy(out, data)
+        return
+    to, source, run = np.frombuffer(out, np.uint8), np.frombuffer(data, np.uint8), HOT // 2
+    for at in range(0, len(to), run):
+        to[at : at + run] = source[at : at + run]
 
 
 @contextlib.contextmanager

@@ -25,9 +25,7 @@ by_class: dict[type, Registered] = {}
 by_name: dict[str, Registered] = {}
 
 
-def register(
-    cls: type[T], *, name: str, to_state: Callable[[T], Any], from_state: Callable[[Any], T]
-) -> None:
+def register(cls: type[T], *, name: str, to_state: Callable[[T], Any], from_state: Callable[[Any], T]) -> None:
     """Teach statekeep a type of your own.
 
     `to_state` turns an instance into state, and `from_state` turns that back. `name` goes into the file, so

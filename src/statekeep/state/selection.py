@@ -26,6 +26,10 @@ class Filter:
     def __bool__(self) -> bool:
         return self._include is not None or bool(self._exclude)
 
+    def within(self, include: Iterable[str]) -> "Filter":
+        """A filter with the same exclusions."""
+        return Filter(include, [pattern for _, pattern in self._exclude])
+
     def keeps(self, name: str) -> bool:
         included = self._include is None or self._matches(self._include, name)
         return not self._matches(self._exclude, name) and included
@@ -55,9 +59,7 @@ def _compile(option: str, patterns: str | Iterable[str]) -> dict[tuple[str, str]
     }
 
 
-def select(
-    snapshot: Snapshot, root: str | None = None, keep: Filter | None = None, rename: Rename = None
-) -> Snapshot:
+def select(snapshot: Snapshot, root: str | None = None, keep: Filter | None = None, rename: Rename = None) -> Snapshot:
     """The chosen part of a snapshot. What the filter drops is added to its `excluded`."""
     if root := (root or "").rstrip("/"):
         snapshot = _rooted(snapshot, root)

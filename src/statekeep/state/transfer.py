@@ -30,7 +30,7 @@ class _Schedule:
         return self._free if lane is None else self._lanes.setdefault(lane, [])
 
     def run(self) -> None:
-        lanes = [partial(workers.for_each, tasks, _call, 1) for tasks in self._lanes.values()]
+        lanes: list[Task] = [partial(workers.for_each, tasks, _call, 1) for tasks in self._lanes.values()]
         workers.for_each([*lanes, *self._free], _call)
 
 

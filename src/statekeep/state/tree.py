@@ -98,9 +98,7 @@ def leaves(tree: Node) -> dict[str, Node]:
             if type(node) is Branch and node.items:
                 visit(node, name + "/")
             elif name in found:
-                raise UnsupportedValueError(
-                    f"Two entries have the name {printable(name)}. Rename one of them."
-                )
+                raise UnsupportedValueError(f"Two entries have the name {printable(name)}. Rename one of them.")
             else:
                 found[name] = node
 

@@ -11,9 +11,7 @@ T = TypeVar("T")
 
 THREADS = min(8, max(4, os.cpu_count() or 1))
 
-_progress: contextvars.ContextVar[Callable[[int], None] | None] = contextvars.ContextVar(
-    "progress", default=None
-)
+_progress: contextvars.ContextVar[Callable[[int], None] | None] = contextvars.ContextVar("progress", default=None)
 
 
 def for_each(items: Sequence[T], work: Callable[[T], object], threads: int = THREADS) -> None:

@@ -55,6 +55,11 @@ class Reader(abc.ABC):
                 raise self._cut(offset + len(out), offset + done)
             done += count
 
+    def read_through(self, offset: int, out: memoryview, see: Callable[[memoryview], object]) -> None:
+        """`read_into` for up to a block, showing the bytes to `see`, in order, while they are in the CPU's cache."""
+        self.read_into(offset, out)
+        see(out)
+
     def read(self, offset: int, size: int) -> bytearray:
         self.check_range(offset, size)
         data = bytearray(size)

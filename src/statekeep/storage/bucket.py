@@ -1,6 +1,7 @@
 """Keys in S3, Google Cloud Storage and Azure, through obstore. There is no rename here, and no lock."""
 
 import contextlib
+import datetime
 import errno
 import os
 import random
@@ -20,6 +21,7 @@ _SCHEMES = ("s3", "gs", "az")
 _PART = 8 << 20
 _MOST_PARTS = 9_000  # S3 allows 10,000.
 _READ = 16 << 20
+_RETRIES = {"max_retries": 15, "retry_timeout": datetime.timedelta(minutes=3)}
 _SETTINGS = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT")
 _SECRET = re.compile("KEY|SECRET|TOKEN|PASSWORD|SAS|SERVICE_ACCOUNT")
 _stores: dict[tuple[str, tuple[tuple[str, str], ...]], Any] = {}
@@ -37,7 +39,7 @@ def _store(bucket: str) -> Any:
         )
     key = (bucket, tuple(sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))))
     if key not in _stores:
-        _stores[key] = require("obstore.store", extra="buckets", purpose=bucket).from_url(bucket)
+        _stores[key] = require("obstore.store", extra="buckets", purpose=bucket).from_url(bucket, retry_config=_RETRIES)
     return _stores[key]
 
 
@@ -93,9 +95,7 @@ class BucketPath(Path):
         except errors.PreconditionError:
             failure = _Changed()
         except (errors.PermissionDeniedError, errors.UnauthenticatedError) as error:
-            failure = PermissionError(
-                errno.EACCES, f"Check the credentials: {_scrubbed(str(error))}", str(self)
-            )
+            failure = PermissionError(errno.EACCES, f"Check the credentials: {_scrubbed(str(error))}", str(self))
         except (errors.BaseError, OSError, ValueError) as error:
             failure = OSError(errno.EIO, _scrubbed(str(error)), str(self))
         raise failure from None  # The original may quote a signed request.
@@ -142,7 +142,7 @@ class BucketPath(Path):
             try:
                 with self.request() as store:
                     found = store.get(self.key)
-                    mode: Any = {"e_tag": found.meta["e_tag"], "version": found.meta["version"]}
+                    mode: Any = {key: found.meta[key] for key in ("e_tag", "version") if found.meta[key]}
                     old = bytes(found.bytes())
             except FileNotFoundError:
                 old, mode = None, "create"
@@ -230,9 +230,7 @@ class _BucketWriter(Writer):
         with self._path.request() as store:
             if self._upload is None:
                 obstore = require("obstore", extra="buckets", purpose=str(self._path))
-                self._upload = obstore.open_writer(
-                    store, self._path.key, buffer_size=self._part, max_concurrency=6
-                )
+                self._upload = obstore.open_writer(store, self._path.key, buffer_size=self._part, max_concurrency=6)
                 self._upload.write(bytes(self._pending))
             self._upload.write(bytes(data))  # It keeps what it is given, and our buffer is reused.
 

@@ -3,13 +3,15 @@
 import errno
 import os
 import weakref
+from collections.abc import Callable
 
 from statekeep.state import memory
-from statekeep.state.memory import BLOCK, PAGE
+from statekeep.state.memory import BLOCK, HOT, PAGE
 from statekeep.storage import system
 from statekeep.storage.base import Reader
 
 _DIRECT_FROM = 256 << 10
+_SAMPLE = 32 << 10
 
 
 class LocalReader(Reader):
@@ -31,31 +33,51 @@ class LocalReader(Reader):
         return os.path.samestat(os.fstat(self._fds[1]), status) and system.set_direct(self._fds[1], True)
 
     def _read_into(self, offset: int, out: memoryview) -> int:
+        out = out[:BLOCK]
+        if self._is_cold(offset, len(out)) and self._read_direct(offset, out, None):
+            return len(out)
+        return self._read_at(0, out, offset)
+
+    def read_through(self, offset: int, out: memoryview, see: Callable[[memoryview], object]) -> None:
+        self.check_range(offset, len(out))
+        if not (self._is_cold(offset, len(out)) and self._read_direct(offset, out, see)):
+            for at in range(0, len(out), HOT):
+                run = out[at : at + HOT]
+                if (count := self._read_at(0, run, offset + at)) < len(run):
+                    self.read_into(offset + at + count, run[count:])
+                see(run)
+
+    def _is_cold(self, offset: int, size: int) -> bool:
+        sampled = self._direct and size >= _DIRECT_FROM and self._fds
+        return bool(sampled) and not system.is_cached(self._fds[0], offset + size - 2 * _SAMPLE, _SAMPLE)
+
+    def _read_at(self, descriptor: int, out: memoryview, offset: int) -> int:
         if not self._fds:
             raise ValueError(f"{self.name} is closed.")
         try:
-            if self._direct and len(out) >= _DIRECT_FROM:
-                out = out[:BLOCK]
-                if not system.is_cached(self._fds[0], offset, len(out)):
-                    return self._read_direct(offset, out)
-            return system.read_at(self._fds[0], out, offset)
+            return system.read_at(self._fds[descriptor], out, offset)
         except OSError as error:
             error.filename = self.name
             raise
 
-    def _read_direct(self, offset: int, out: memoryview) -> int:
+    def _read_direct(self, offset: int, out: memoryview, see: Callable[[memoryview], object] | None) -> bool:
+        """False, with nothing seen, if direct I/O did not give it all."""
         skipped = offset % PAGE
         with memory.scratch(-(-(skipped + len(out)) // PAGE) * PAGE) as pages:
             try:
-                count = system.read_at(self._fds[1], pages, offset - skipped)
+                if self._read_at(1, pages, offset - skipped) < skipped + len(out):
+                    return False
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
                 self._direct = False
-                return system.read_at(self._fds[0], out, offset)
-            count = max(0, min(count - skipped, len(out)))
-            memory.copy(out[:count], pages[skipped : skipped + count])
-        return count
+                return False
+            data = pages[skipped : skipped + len(out)]
+            for at in range(0, len(out), HOT):
+                memory.copy(out[at : at + HOT], data[at : at + HOT])
+                if see is not None:
+                    see(data[at : at + HOT])
+        return True
 
     def close(self) -> None:
         self._close()

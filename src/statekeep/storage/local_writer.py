@@ -96,7 +96,7 @@ class LocalWriter(RandomWriter):
 
     def _share(self, position: int, page: memoryview, start: int, end: int) -> bool:
         """Add a span's part to a shared page. If that completes it, fill `page` and return True."""
-        content, count = self._shared_pages.pop(position, None) or (bytearray(PAGE), 0)
+        content, count = self._shared_pages.pop(position, (bytearray(PAGE), 0))
         content[start:end] = page[start:end]
         count += end - start
         if count < PAGE:

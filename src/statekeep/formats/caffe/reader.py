@@ -64,9 +64,7 @@ def _model(scanner: Scanner, fields: Iterator[Field]) -> Snapshot:
         elif field.number in (2, 100):
             name, blobs = _layer(scanner, field)
             if blobs and name in snapshot.tree.items:
-                warn(
-                    f"{scanner.reader.name} has two layers called {printable(name)}. As in Caffe, the last counts."
-                )
+                warn(f"{scanner.reader.name} has two layers called {printable(name)}. As in Caffe, the last counts.")
             if blobs:
                 snapshot.tree.items[name] = _blobs(scanner, blobs, name)
     if not snapshot.tree.items:
@@ -84,9 +82,7 @@ def _solver_state(scanner: Scanner, fields: Iterator[Field]) -> Snapshot:
             items["learned_net"] = scanner.text(field)
         elif field.number == 3:
             history.append(field)
-    return Snapshot(
-        Branch("dict", {**items, **({"history": _blobs(scanner, history, "history")} if history else {})})
-    )
+    return Snapshot(Branch("dict", {**items, **({"history": _blobs(scanner, history, "history")} if history else {})}))
 
 
 def _layer(scanner: Scanner, layer: Field) -> tuple[str, list[Field]]:

@@ -45,9 +45,7 @@ def write(snapshot: Snapshot, dest: Destination) -> None:
     refuse(dest, "caffe", [(name, "blobs have only positions, so none may be left out") for name in gaps])
     parts: _Parts = []
     if is_state:
-        counts = {
-            key: a.numpy().item() if isinstance(a := entries.get(key), Array) else 0 for key in _COUNTERS
-        }
+        counts = {key: a.numpy().item() if isinstance(a := entries.get(key), Array) else 0 for key in _COUNTERS}
         parts += [protobuf.integer(number, counts[key]) for key, number in _COUNTERS.items()]
         if isinstance(path := entries.get("learned_net"), str):
             parts.append(protobuf.message(2, path.encode()))

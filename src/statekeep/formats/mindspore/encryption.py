@@ -24,9 +24,7 @@ class _Block(NamedTuple):
 
 
 def wrong_key(where: str) -> FormatError:
-    return FormatError(
-        f"{where} does not decrypt: the decryption key is wrong, or the file's start is damaged."
-    )
+    return FormatError(f"{where} does not decrypt: the decryption key is wrong, or the file's start is damaged.")
 
 
 class Decrypted(Reader):
@@ -39,22 +37,16 @@ class Decrypted(Reader):
         if key is None:
             raise FormatError(f"{self.name} is encrypted with {mode}. Pass its key as decryption_key.")
         if len(key) not in (16, 24, 32):
-            raise FormatError(
-                f"{self.name}: the decryption key has {len(key)} bytes, and must have 16, 24 or 32."
-            )
+            raise FormatError(f"{self.name}: the decryption key has {len(key)} bytes, and must have 16, 24 or 32.")
         purpose = f"{self.name} is encrypted, and reading it"
-        self._ciphers: Any = require(
-            "cryptography.hazmat.primitives.ciphers", extra="encryption", purpose=purpose
-        )
+        self._ciphers: Any = require("cryptography.hazmat.primitives.ciphers", extra="encryption", purpose=purpose)
         self._key = key
         self.authenticated = mode == "AES-GCM"
         self._blocks: list[_Block] = []
         self._edges = [0]
         offset, tag_size = 0, 16 * self.authenticated
         # With crc_check, MindSpore appends a trailer in the clear whose CRC is 0.
-        while offset < reader.size and not (
-            reader.size - offset == 17 and reader.read(offset, 7) == b"crc_num"
-        ):
+        while offset < reader.size and not (reader.size - offset == 17 and reader.read(offset, 7) == b"crc_num"):
             header = bytes(reader.read(offset, 4 + tag_size + _FRAME.size))
             total, _, iv, size = _FRAME.unpack(header[4 + tag_size :])
             if header[:4] != magic or total != size + 24 or (not tag_size and (size % 16 or not size)):

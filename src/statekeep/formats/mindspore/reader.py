@@ -21,11 +21,14 @@ from statekeep.storage import Reader
 DTYPES = {
     **{f"{stem}{bits}": f"{stem.lower()}{bits}" for stem in ("Int", "UInt") for bits in (8, 16, 32, 64)},
     **{f"Float{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "BFloat16": "bfloat16", "Bool": "bool",
+    "BFloat16": "bfloat16",
+    "Bool": "bool",
 }
 _READ_TOO = {
     **{f"Uint{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    "Int4": "int8", "Complex64": "complex64", "Complex128": "complex128",
+    "Int4": "int8",
+    "Complex64": "complex64",
+    "Complex128": "complex128",
 }
 _TRAILER = 17
 _START = re.compile(rb"\x0a[\x80-\xff]{0,9}[\x00-\x7f]\x0a")
@@ -66,14 +69,10 @@ def read(source: Source) -> Snapshot:
     scanner, offset, previous = Scanner(reader), 0, None
     tensors: dict[str, _Tensor] = {}
     while offset < reader.size:
-        if reader.size - offset == _TRAILER and (trailer := scanner.bytes(offset, reader.size)).startswith(
-            b"crc_num"
-        ):
+        if reader.size - offset == _TRAILER and (trailer := scanner.bytes(offset, reader.size)).startswith(b"crc_num"):
             snapshot.checksummed = True
             if source.verify:
-                snapshot.check = functools.partial(
-                    _check_crc, reader, offset, int.from_bytes(trailer[7:], "big")
-                )
+                snapshot.check = functools.partial(_check_crc, reader, offset, int.from_bytes(trailer[7:], "big"))
             break
         field = scanner.field(offset, reader.size)
         offset = field.end
@@ -116,13 +115,9 @@ def _leaf(reader: Reader, name: str, tensor: _Tensor) -> Node:
     if (known := DTYPES.get(tensor.type) or _READ_TOO.get(tensor.type)) is None:
         raise ValueError(f"{name} has the unknown type {tensor.type!r}")
     dtype = dtypes.parse(known)
-    shape = (
-        () if tensor.dims == [0] and size else check_shape(tensor.dims, dtype)
-    )  # Old scalars have dims [0].
+    shape = () if tensor.dims == [0] and size else check_shape(tensor.dims, dtype)  # Old scalars have dims [0].
     if math.prod(shape) * dtype.itemsize != size:
-        raise ValueError(
-            f"it is cut short or broken: {name} has {size:,} bytes, which do not fit its shape {shape}"
-        )
+        raise ValueError(f"it is cut short or broken: {name} has {size:,} bytes, which do not fit its shape {shape}")
     return Array(dtype, shape, (SegmentsPiece(reader, tensor.segments),))
 
 

@@ -28,9 +28,7 @@ def _fit(_: str, entry: Entry) -> Entry:
 def _record(name: str, dims: tuple[int, ...], kind: str, size: int) -> bytes:
     """All of a record but its `size` bytes of content."""
     tensor = b"".join(protobuf.integer(1, n) for n in dims) + protobuf.message(2, kind.encode())
-    value = protobuf.message(1, name.encode()) + protobuf.message(
-        2, tensor + protobuf.message(3, b"", size), size
-    )
+    value = protobuf.message(1, name.encode()) + protobuf.message(2, tensor + protobuf.message(3, b"", size), size)
     return protobuf.message(1, value, size)
 
 

@@ -3,6 +3,7 @@
 A marker names one save. Once its owner has stopped, that save's files go unless the manifest names it too.
 """
 
+import collections
 import contextlib
 import errno
 import os
@@ -26,10 +27,25 @@ def new_save_id() -> str:
 
 def sweep(folder: Path) -> None:
     """Clear what killed saves and prunes left."""
+    markers = collections.defaultdict(list)
     for name in folder.names():
-        if (marker := MARKER.fullmatch(name)) and (folder / name).is_abandoned():
+        if match := MARKER.fullmatch(name):
+            markers[match["save"]].append(folder / name)
+    for save, paths in markers.items():
+        if all(path.is_abandoned() for path in paths):
             with contextlib.suppress(OSError, CheckpointError):
-                _settle(folder, marker["save"], folder / name)
+                for path in paths:
+                    _settle(folder, save, path)
+
+
+def _new_marker(folder: Path, save: str) -> Path:
+    return folder / f".statekeep-{save}-{os.urandom(4).hex()}.intent"
+
+
+def leave_marker(folder: Path, save: str) -> None:
+    """Have a later sweep judge a save whose outcome this process cannot learn."""
+    with contextlib.suppress(OSError):
+        _new_marker(folder, save).claim()()
 
 
 def _settle(folder: Path, save: str, marker: Path) -> None:
@@ -76,12 +92,15 @@ class Change:
 
     def _mark(self, save: str) -> None:
         if save not in self._markers and re.fullmatch("[0-9a-f]{16}", save):
-            marker = self.folder / f".statekeep-{save}-{os.urandom(4).hex()}.intent"
+            marker = _new_marker(self.folder, save)
             self._markers[save] = marker, lambda: None  # So that a claim which fails halfway is cleared too.
             self._markers[save] = marker, marker.claim()
 
-    def commit(self, manifest: bytes, *, overwrite: bool, read_only: bool) -> None:
+    def commit(self, manifest: bytes, files: list[str], *, overwrite: bool, read_only: bool) -> None:
         def update(old: bytes | None) -> bytes:
+            if self._offered:  # The store turned the last offer down.
+                self._offered = False
+                self._check_intact(files)
             if old is not None:
                 if not overwrite:
                     raise self._taken(overwrite)
@@ -95,6 +114,13 @@ class Change:
 
         (self.folder / MANIFEST).swap(update, read_only=read_only)
         self._committed = True
+
+    def _check_intact(self, files: list[str]) -> None:
+        """An offer whose answer was lost may have landed, and been replaced by a save that clears our files."""
+        names = self.folder.names()
+        markers = [name for name in names if (match := MARKER.fullmatch(name)) and match["save"] == self.save]
+        if len(markers) > 1 or not set(files) <= set(names):
+            raise CheckpointError(f"{self.folder}: another save replaced this one as it was being committed.")
 
     def remove(self) -> None:
         """Remove the checkpoint, and of the folder's files only those that it names."""

@@ -157,9 +157,7 @@ class Files:
 class _Pieces(Sequence[Piece]):
     """An array's pieces, made on demand: a save from a thousand ranks has millions."""
 
-    def __init__(
-        self, files: Files, records: list[PieceRecord], entry: str, width: int, shape: Shape
-    ) -> None:
+    def __init__(self, files: Files, records: list[PieceRecord], entry: str, width: int, shape: Shape) -> None:
         self._files, self._records, self._entry, self._width, self._shape = (
             files,
             records,

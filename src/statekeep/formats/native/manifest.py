@@ -124,9 +124,7 @@ def to_snapshot(
         if (dtype := known.get(key)) is None:
             dtype = known[key] = _dtype(record, where)
             check_shape(record.shape, dtype)
-        arrays.append(
-            Array(dtype, record.shape, pieces(position, record.entry, dtype, record.shape), record.kind)
-        )
+        arrays.append(Array(dtype, record.shape, pieces(position, record.entry, dtype, record.shape), record.kind))
     metadata = _containers(tagging.decode(contents.metadata, (), where)) or {}
     tree = tagging.decode(contents.tree, arrays, where)
     return Snapshot(tree, dict(metadata), contents.excluded, "statekeep", where, checksummed=True)
@@ -148,6 +146,4 @@ def _containers(node: Any) -> Any:
     if type(node) is not Branch:
         return node
     items = {key: _containers(child) for key, child in node.items.items()}
-    return (
-        {"list": list, "tuple": tuple}[node.kind](items.values()) if node.kind in ("list", "tuple") else items
-    )
+    return {"list": list, "tuple": tuple}[node.kind](items.values()) if node.kind in ("list", "tuple") else items

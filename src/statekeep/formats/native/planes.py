@@ -15,7 +15,7 @@ from statekeep.state.dtypes import DType, NDArray
 NAME = "planes"
 WIDTHS = (1, 2, 4, 8)
 
-_CHUNK = 256 << 10  # Planes are split and joined in runs that stay in the L2 cache.
+_CHUNK = memory.HOT // 2
 _SAMPLE = 2048
 _local = threading.local()
 

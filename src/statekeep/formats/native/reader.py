@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_128, xxh3_128_digest
 
 from statekeep.errors import FormatError, printable
 from statekeep.formats.base import Source, damaged, parsing
@@ -96,8 +96,16 @@ class DataFile:
         _, size, first = self.entries[name]
         return self.hashes[16 * first : 16 * (first + -(-size // self.block_size))]
 
-    def check(self, name: str, block: int, data: memoryview) -> None:
-        if self.verify and xxh3_128_digest(data) != self.hashes[16 * block : 16 * block + 16]:
+    def _read_checked(self, reader: Reader, offset: int, out: memoryview, name: str, block: int) -> None:
+        if not self.verify:
+            reader.read_into(offset, out)
+            return
+        hasher = xxh3_128()
+        reader.read_through(offset, out, hasher.update)
+        self.check(name, block, hasher.digest())
+
+    def check(self, name: str, block: int, digest: bytes) -> None:
+        if digest != self.hashes[16 * block : 16 * block + 16]:
             raise damaged(self.name, f"{name} does not match its checksum")
 
     def read_block(self, reader: Reader, name: str, number: int, out: memoryview) -> None:
@@ -105,12 +113,10 @@ class DataFile:
         edges = self._edges.get(name)
         offset = edges[number] if edges else number * self.block_size
         if edges is None or (length := edges[number + 1] - offset) == len(out):
-            reader.read_into(start + offset, out)
-            self.check(name, first + number, out)
+            self._read_checked(reader, start + offset, out, name, first + number)
             return
         with memory.scratch(length) as stored:
-            reader.read_into(start + offset, stored)
-            self.check(name, first + number, stored)
+            self._read_checked(reader, start + offset, stored, name, first + number)
             with parsing(f"{self.name}: {printable(name)}"):
                 planes.decode(stored, self.packed[name].width, out)
 
@@ -118,9 +124,7 @@ class DataFile:
 class BlockPiece(Piece):
     __slots__ = ("_entry", "_open", "_size")
 
-    def __init__(
-        self, opened: Callable[[], tuple[DataFile, Reader]], entry: str, size: int, box: Box | None
-    ) -> None:
+    def __init__(self, opened: Callable[[], tuple[DataFile, Reader]], entry: str, size: int, box: Box | None) -> None:
         self._open, self._entry, self._size, self.box = opened, entry, size, box
 
     def check(self) -> None:
@@ -157,5 +161,5 @@ class BlockPiece(Piece):
                     ranges.append((start, out))
                     checks.append((piece._entry, block, out))
             read_joined(reader, ranges)
-            for name, block, out in checks:
-                file.check(name, block, out)
+            for name, block, out in checks if file.verify else ():
+                file.check(name, block, xxh3_128_digest(out))

@@ -38,9 +38,7 @@ def branch_files(snapshot: Snapshot, names: Mapping[Array, str]) -> list[str]:
             sizes[top] += array.nbytes
     floor = min(_OWN_FILE_FROM, sum(array.nbytes for array in names) // 10 + 1)
     largest = sorted(sizes, key=lambda top: -sizes[top])[:_MOST_BRANCH_FILES]
-    return list(
-        {top.lower(): top for top in largest if sizes[top] >= floor}.values()
-    )  # Some disks ignore case.
+    return list({top.lower(): top for top in largest if sizes[top] >= floor}.values())  # Some disks ignore case.
 
 
 def _is_file_name(key: object) -> bool:
@@ -86,13 +84,9 @@ class ShardWriter:
             with contextlib.suppress(OSError):
                 path.remove()
 
-    def _link(
-        self, arrays: Mapping[str, Array], previous: Path, step: int | None
-    ) -> tuple[list[Written], set[str]]:
+    def _link(self, arrays: Mapping[str, Array], previous: Path, step: int | None) -> tuple[list[Written], set[str]]:
         """Link each earlier file whose every entry is unchanged. Also returns all the unchanged names."""
-        large = [
-            name for name, a in arrays.items() if a.nbytes >= _LINK_FROM and not name.startswith(RUN_KEY)
-        ]
+        large = [name for name, a in arrays.items() if a.nbytes >= _LINK_FROM and not name.startswith(RUN_KEY)]
         hashes = dict(zip(large, content_hashes(arrays[name] for name in large), strict=True))
         written: list[Written] = []
         unchanged: set[str] = set()

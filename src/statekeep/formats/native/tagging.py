@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from statekeep.errors import FormatError
+from statekeep.state import dtypes
 from statekeep.state.arrays import Array
 from statekeep.state.tree import MAX_DEPTH, SEQUENCES, Branch, Node
 from statekeep.state.values import Tagged, is_key
@@ -38,11 +39,7 @@ def encode(node: Node, number: Callable[[Array], int]) -> Any:
     if kind is float:
         return node if math.isfinite(node) else ("float", repr(math.copysign(1, node))[:-3] + repr(abs(node)))
     if kind is str:
-        return (
-            node
-            if node.isascii() or _is_unicode(node)
-            else ("str", _text(node.encode(errors="surrogatepass")))
-        )
+        return node if node.isascii() or _is_unicode(node) else ("str", _text(node.encode(errors="surrogatepass")))
     if kind in _COLLECTION_TAGS:
         items = [encode(item, number) for item in node]
         return (_COLLECTION_TAGS[kind], items if kind in (list, tuple) else sorted(items, key=repr))
@@ -66,7 +63,7 @@ def _encode_standard(value: Any, number: Callable[[Array], int]) -> Any:
     if isinstance(value, datetime.date | datetime.time):
         return (type(value).__name__, value.isoformat())
     assert isinstance(value, np.dtype), f"{type(value)} is not a plain value"
-    return ("dtype", repr(value.descr) if value.names else value.name if value.isbuiltin == 2 else value.str)
+    return ("dtype", repr(value.descr) if value.names else value.str if dtypes.is_standard(value) else value.name)
 
 
 def _is_unicode(text: str) -> bool:
@@ -82,7 +79,13 @@ def _text(data: bytes | bytearray) -> str:
 
 
 def _dtype(name: str) -> Any:
-    return np.lib.format.descr_to_dtype(ast.literal_eval(name)) if name[:1] == "[" else np.dtype(name)
+    return (
+        np.lib.format.descr_to_dtype(ast.literal_eval(name))
+        if name[:1] == "["
+        else np.dtype(name)
+        if name[0] in "<>|"
+        else dtypes.parse(name)
+    )
 
 
 _STANDARD: dict[str, Callable[..., Any]] = {

@@ -1,14 +1,14 @@
 """Write one statekeep file: threads copy each block, hash it while it is in cache, and send it on."""
 
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_128, xxh3_128_digest
 
 from statekeep.errors import CheckpointError, printable
 from statekeep.formats.base import Destination
 from statekeep.formats.native import manifest, planes, seal
 from statekeep.formats.safetensors import layout
 from statekeep.state import memory, workers
-from statekeep.state.arrays import Array
-from statekeep.state.memory import BLOCK, PAGE
+from statekeep.state.arrays import Array, LivePiece, StagedPiece
+from statekeep.state.memory import BLOCK, HOT, PAGE
 from statekeep.state.tree import Snapshot
 from statekeep.storage import Writer
 from statekeep.storage.base import RandomWriter
@@ -20,6 +20,23 @@ def write(snapshot: Snapshot, dest: Destination) -> None:
     file = FileImage(snapshot, dest.compression, str(dest.place))
     with dest.create() as writer:
         file.write(writer)
+
+
+def _copy_and_hash(array: Array, offset: int, out: memoryview) -> bytes:
+    """The copy is what is hashed, so the file is sound even if another thread changes the array meanwhile."""
+    piece = array.pieces[0] if len(out) > HOT else None
+    if isinstance(piece, StagedPiece):  # Nothing changes it, and whole blocks take the GIL from training least often.
+        digest = xxh3_128_digest(piece.memory[offset : offset + len(out)])
+        piece.read_into(offset, out)
+        return digest
+    if not isinstance(piece, LivePiece):
+        array.read_into(offset, out)
+        return xxh3_128_digest(out)
+    hasher = xxh3_128()
+    for at in range(0, len(out), HOT):
+        array.read_into(offset + at, out[at : at + HOT])
+        hasher.update(out[at : at + HOT])
+    return hasher.digest()
 
 
 class _Span:
@@ -42,10 +59,7 @@ class FileImage:
         self._shown = {
             key: text
             for key, text in snapshot.metadata.items()
-            if type(text) is str
-            and text.isprintable()
-            and key != "format"
-            and not key.startswith("statekeep.")
+            if type(text) is str and text.isprintable() and key != "format" and not key.startswith("statekeep.")
         }
         self._packed = {array for array in self._names if compress and array.nbytes >= _PACK_FROM}
         self._order = sorted(self._names, key=layout.packing_order)
@@ -80,7 +94,7 @@ class FileImage:
         block = position = 0
         for array in self._order:
             size, count = array.nbytes, -(-array.nbytes // BLOCK)
-            code, shape = layout.CODES.get(array.dtype), array.shape
+            code, shape = layout.code_of(array.dtype), array.shape
             if array in self._packed:
                 code, size = None, sum(self._lengths[block : block + count])
             entries[self._names[array]] = layout.Entry(
@@ -133,8 +147,7 @@ class FileImage:
         position = 0
         for number, (array, at, size) in enumerate(span.blocks, span.first):
             block = out[position : position + size]
-            array.read_into(at, block)
-            digest = xxh3_128_digest(block)
+            digest = _copy_and_hash(array, at, block)
             if array in self._packed:
                 self._plain[number] = digest
                 size = self._lengths[number] = planes.encode(block, planes.width_for(array.dtype))

@@ -135,7 +135,7 @@ class Emitter:
         self.add(pickle.TUPLE2 + pickle.REDUCE)
 
     def _dtype(self, dtype: dtypes.DType) -> None:
-        if not flat.is_standard(dtype) or dtype.kind not in "biufcSUO":
+        if not dtypes.is_standard(dtype) or dtype.kind not in "biufcSUO":
             raise ValueError(f"dtype {dtype}, which old NumPy cannot unpickle")
         _, args, state = dtype.__reduce__()  # type: ignore[str-unpack]
         self.call("numpy", "dtype", *args)

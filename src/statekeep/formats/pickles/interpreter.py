@@ -37,9 +37,7 @@ class Interpreter:
         tree = trees.from_containers(_spread({"": value}) if type(value) is WithSiblings else value)
         if self.unknown:
             rows = listing([(name, "") for name in self.unknown], 30)
-            warn(
-                f"{self.where} names classes that statekeep does not know; each is read as its plain fields:\n{rows}"
-            )
+            warn(f"{self.where} names classes that statekeep does not know; each is read as its plain fields:\n{rows}")
         return tree
 
     def value(self, raw: Any) -> Any:
@@ -102,9 +100,7 @@ class Interpreter:
         state = attributes(module)
         passing = self.value(state.get("_non_persistent_buffers_set")) or ()
         own = {**pairs(state.get("_parameters", {})), **pairs(state.get("_buffers", {}))}
-        found = {
-            prefix + name: item for name, item in own.items() if item is not None and name not in passing
-        }
+        found = {prefix + name: item for name, item in own.items() if item is not None and name not in passing}
         for name, child in pairs(state.get("_modules", {})).items():
             if type(child) is Record:
                 found.update(self._module_state(child, f"{prefix}{name}."))
@@ -142,11 +138,7 @@ def _ordered(it: Interpreter, record: Record) -> Branch:
     attrs = {}
     if (versions := attributes(record).get("_metadata")) is not None:
         attrs["_metadata"] = {
-            name: {
-                key: item
-                for key, item in pairs(row).items()
-                if type(key) is str and type(item) in (bool, int)
-            }
+            name: {key: item for key, item in pairs(row).items() if type(key) is str and type(item) in (bool, int)}
             for name, row in pairs(versions).items()
             if type(name) is str
         }
@@ -192,9 +184,7 @@ STANDARD: dict[str, Rule] = {
     "datetime.timedelta": lambda it, record: datetime.timedelta(*_numbers(record)),
     "numpy.dtype": lambda it, record: ndarrays.dtype(record),
     **dict.fromkeys(("builtins.range", "builtins.xrange"), lambda it, record: range(*_numbers(record))),
-    **dict.fromkeys(
-        ("builtins.bytes", "_codecs.encode"), lambda it, record: bytes(ndarrays.raw_bytes(record))
-    ),
+    **dict.fromkeys(("builtins.bytes", "_codecs.encode"), lambda it, record: bytes(ndarrays.raw_bytes(record))),
     **dict.fromkeys(("datetime.datetime", "datetime.date", "datetime.time"), _moment),
     **dict.fromkeys(("pathlib.Path", "pathlib.PosixPath"), lambda it, record: pathlib.Path(*record.args)),
     "pathlib.PurePosixPath": lambda it, record: pathlib.PurePosixPath(*record.args),

@@ -38,9 +38,7 @@ def dtype(record: Any) -> DType:
     if state[3]:
         fields = [state[4][name] for name in state[3]]
         formats, offsets = [dtype(field[0]) for field in fields], [field[1] for field in fields]
-        return np.dtype(
-            {"names": list(state[3]), "formats": formats, "offsets": offsets, "itemsize": state[5]}
-        )
+        return np.dtype({"names": list(state[3]), "formats": formats, "offsets": offsets, "itemsize": state[5]})
     if code[0] in "Mm" and (unit := raw_bytes(state[8][1][0]).decode()) != "generic":
         code = dtypes.parse(f"<{code}[{int(state[8][1][1])}{unit}]").str[1:]
     return np.dtype("O") if code[0] == "O" else np.dtype((">" if state[1] == ">" else "<") + code)
@@ -51,9 +49,7 @@ def leaf(values: NDArray, kind: str = "numpy") -> Any:
     if values.dtype.kind == "U" and (values.reshape(-1).view(values.dtype.byteorder + "u4") > 0x10FFFF).any():
         raise ValueError("a text array holds no text")
     if values.dtype.kind in "SU":
-        return (
-            np.char.decode(values, "latin1") if values.dtype.kind == "S" and values.size else values
-        ).tolist()
+        return (np.char.decode(values, "latin1") if values.dtype.kind == "S" and values.size else values).tolist()
     dtypes.name_of(dtypes.little(values.dtype))
     return Array.of(values, kind)
 

@@ -66,9 +66,7 @@ def read_folder(folder: Path, names: list[str], verify: bool) -> Snapshot:
         fields = attributes(info)
         file, offset, length = fields["relative_path"], fields["offset"], fields["length"]
         if fields.get("transform_descriptors"):
-            raise FormatError(
-                f"{where} was saved through a transform, such as compression, that statekeep lacks."
-            )
+            raise FormatError(f"{where} was saved through a transform, such as compression, that statekeep lacks.")
         if file not in present:
             raise missing_shard(where, str(file))
         return lambda: reader.read_zip(zips.Archive(Window(opened(file), offset, length), verify))
@@ -109,10 +107,7 @@ def _tensor(item: Any, name: str, load_at: Callable[[Any], Callable[[], Node]]) 
         raise FormatError(f"{name} has a dtype that statekeep does not read.")
     shape = check_shape(_size(fields["size"]) or (), dtype)
     chunks = [attributes(chunk) for chunk in fields["chunks"]]
-    found = [
-        Box(*(check_shape(_size(chunk[key]) or (), dtype) for key in ("offsets", "sizes")))
-        for chunk in chunks
-    ]
+    found = [Box(*(check_shape(_size(chunk[key]) or (), dtype) for key in ("offsets", "sizes"))) for chunk in chunks]
     found = [box for box in dict.fromkeys(found) if math.prod(box.shape)]
     if not boxes.tiles(shape, found):
         raise ValueError(f"the chunks of {name} do not make up the tensor")

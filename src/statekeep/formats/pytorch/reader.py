@@ -40,9 +40,7 @@ def read_zip(archive: zips.Archive) -> Node:
             f"{where} is a TorchScript program, which statekeep recognises and does not read. "
             "Save its state_dict with torch.jit.load and torch.save."
         )
-    big = (
-        f"{folder}byteorder" in archive.members and archive.member(f"{folder}byteorder").read(0, 3) == b"big"
-    )
+    big = f"{folder}byteorder" in archive.members and archive.member(f"{folder}byteorder").read(0, 3) == b"big"
     storages: dict[Any, Storage] = {}
 
     def persistent(identity: Any) -> Any:
@@ -82,6 +80,6 @@ def load_legacy(reader: Reader) -> Any:
         if int.from_bytes(reader.read(offset, 8), "little") * storage.dtype.itemsize != storage.size:
             raise ValueError(f"its storage {key} has another size than its tensors expect")
         reader.check_range(offset + 8, storage.size)
-        storage.piece = lambda _, at=offset + 8: FilePiece(reader, at)  # type: ignore[misc]
+        storage.piece = lambda _, at=offset + 8: FilePiece(reader, at)
         offset += 8 + storage.size
     return raw

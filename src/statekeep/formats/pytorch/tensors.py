@@ -20,9 +20,18 @@ from statekeep.state.values import Tagged
 from statekeep.storage.fileobject import StreamReader
 
 STORAGES = {
-    "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool",
-    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
-    "ComplexFloat": "complex64", "ComplexDouble": "complex128",
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Bool": "bool",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
 }
 _READ_ONLY = {"QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "Untyped": "uint8"}
 
@@ -91,9 +100,7 @@ def _view(it: Interpreter, args: tuple[Any, ...], dtype: DType | None = None, fl
             it.where,
             start=first + offset,
             strides=strides,
-            change=functools.partial(_flip, negate=negate, conjugate=conjugate)
-            if negate or conjugate
-            else None,
+            change=functools.partial(_flip, negate=negate, conjugate=conjugate) if negate or conjugate else None,
             kind="torch",
         )
     return storage.views[key]  # type: ignore[no-any-return]
@@ -120,9 +127,7 @@ def _bare_storage(it: Interpreter, record: Record) -> Array:
 
 def _tensor_v3(it: Interpreter, record: Record) -> Array:
     if (dtype := dtype_named(record.args[6].name)) is None:
-        raise FormatError(
-            f"{it.where} holds a tensor of {record.args[6].name!r}, which statekeep does not read."
-        )
+        raise FormatError(f"{it.where} holds a tensor of {record.args[6].name!r}, which statekeep does not read.")
     return _view(it, record.args, dtype, record.args[7] if len(record.args) > 7 else None)
 
 
@@ -136,9 +141,7 @@ def _sparse(it: Interpreter, record: Record) -> Array:
     layout, data = record.args[0], record.args[1]
     layout = (layout.args[0] if type(layout) is Record else layout.name).rpartition("_")[2]
     if layout not in ("coo", "csr", "csc"):
-        raise FormatError(
-            f"{it.where} holds a sparse tensor in the layout {layout!r}, which statekeep does not read."
-        )
+        raise FormatError(f"{it.where} holds a sparse tensor in the layout {layout!r}, which statekeep does not read.")
     count = 2 if layout == "coo" else 3
     *indices, values = parts = [it.value(part) for part in data[:count]]
     shape = check_shape(_sizes(data[count]), values.dtype)
@@ -148,17 +151,9 @@ def _sparse(it: Interpreter, record: Record) -> Array:
         where = [index.numpy() for index in indices]
         if layout != "coo":
             lengths = np.diff(where[0])
-            if (
-                where[0].ndim != 1
-                or lengths.min(initial=0) < 0
-                or where[0][-1] - where[0][0] != len(where[1])
-            ):
+            if where[0].ndim != 1 or lengths.min(initial=0) < 0 or where[0][-1] - where[0][0] != len(where[1]):
                 raise ValueError("a sparse tensor's rows do not add up, or it is batched")
-            where = [
-                np.stack(
-                    [np.repeat(np.arange(len(lengths)), lengths), where[1]][:: 1 if layout == "csr" else -1]
-                )
-            ]
+            where = [np.stack([np.repeat(np.arange(len(lengths)), lengths), where[1]][:: 1 if layout == "csr" else -1])]
         out = np.zeros(shape, values.dtype)
         np.add.at(out, tuple(where[0]), values.numpy())
         return out
@@ -174,17 +169,13 @@ def _from_type(it: Interpreter, record: Record) -> Any:
 RULES: dict[str, Rule] = {
     "global": lambda it, record: dtype_named(record.name) and Tagged("torch.dtype", record.name),
     "torch.Size": lambda it, record: Tagged("torch.Size", tuple(int(n) for n in _sizes(record))),
-    "torch.device": lambda it, record: Tagged(
-        "torch.device", ":".join(str(it.key(arg)) for arg in record.args)
-    ),
+    "torch.device": lambda it, record: Tagged("torch.device", ":".join(str(it.key(arg)) for arg in record.args)),
     "torch.serialization._get_layout": lambda it, record: it.key(record.args[0]),
     "torch.torch_version.TorchVersion": lambda it, record: it.key(record.args[0]),
     "torch storage": _bare_storage,
     "torch.storage._load_from_bytes": _bare_storage,
     "torch._utils._rebuild_tensor": lambda it, record: _view(it, record.args),
-    "torch._utils._rebuild_tensor_v2": lambda it, r: _view(
-        it, r.args, None, r.args[6] if len(r.args) > 6 else None
-    ),
+    "torch._utils._rebuild_tensor_v2": lambda it, r: _view(it, r.args, None, r.args[6] if len(r.args) > 6 else None),
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
     "torch._utils._rebuild_qtensor": _quantized,
     "torch._utils._rebuild_sparse_tensor": _sparse,

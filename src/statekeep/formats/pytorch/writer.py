@@ -37,9 +37,7 @@ class _TorchEmitter(Emitter):
             raise ValueError(f"dtype {dtype}, which PyTorch lacks")
         self.add(named("torch._utils", f"_rebuild_tensor_v{2 if typed else 3}"), pickle.MARK, pickle.MARK)
         self.plain("storage")
-        self.add(
-            named("torch", f"{_TYPED[dtype]}Storage") if typed else named("torch.storage", "UntypedStorage")
-        )
+        self.add(named("torch", f"{_TYPED[dtype]}Storage") if typed else named("torch.storage", "UntypedStorage"))
         for part in (str(len(self.storages)), "cpu", array.nbytes // (array.dtype.itemsize if typed else 1)):
             self.plain(part)
         self.add(pickle.TUPLE + pickle.BINPERSID)
@@ -57,9 +55,7 @@ class _TorchEmitter(Emitter):
     def tagged(self, value: Tagged) -> None:
         if value.tag == "torch.dtype" and tensors.dtype_named(str(value.value)):
             self.add(named("torch", value.value[6:]))
-        elif value.tag == "torch.Size" or (
-            value.tag == "torch.device" and re.fullmatch(r"\w+(:\d+)?", value.value)
-        ):
+        elif value.tag == "torch.Size" or (value.tag == "torch.device" and re.fullmatch(r"\w+(:\d+)?", value.value)):
             self.call("torch", value.tag[6:], value.value)
         else:
             super().tagged(value)

@@ -38,7 +38,8 @@ def read(source: Source) -> Snapshot:
     with parsing(reader.name):
         metadata, table = layout.split(header)
         for name, entry in layout.entries(table, reader.size - len(header)).items():
-            dtype, shape = layout.DTYPES.get(entry.dtype), entry.shape
+            dtype = dtypes.parse(layout.DTYPES[entry.dtype]) if entry.dtype in layout.DTYPES else None
+            shape = entry.shape
             if entry.dtype == "F4" and shape and shape[-1] % 2 == 0:
                 dtype, shape = _PAIRS, (*shape[:-1], shape[-1] // 2)
             if dtype is None:
@@ -65,7 +66,7 @@ def flatten(snapshot: Snapshot, dest: Destination) -> tuple[dict[str, Array], di
     for name, leaf in trees.leaves(snapshot.tree).items():
         if type(leaf) is not Array or leaf.kind == "bytes":
             problems.append((name, "a plain value"))
-        elif leaf.dtype not in layout.CODES and (leaf.dtype != _PAIRS or not leaf.shape):
+        elif not layout.code_of(leaf.dtype) and (leaf.dtype != _PAIRS or not leaf.shape):
             problems.append((name, f"dtype {dtypes.name_of(leaf.dtype)}"))
         elif names.setdefault(leaf, name) != name:
             notes.tied[name] = names[leaf]
@@ -76,12 +77,10 @@ def flatten(snapshot: Snapshot, dest: Destination) -> tuple[dict[str, Array], di
     return {name: array for array, name in names.items()}, metadata
 
 
-def write_arrays(
-    arrays: Mapping[str, Array], metadata: Mapping[str, str], writer: Writer, where: object
-) -> None:
+def write_arrays(arrays: Mapping[str, Array], metadata: Mapping[str, str], writer: Writer, where: object) -> None:
     entries, position = {}, 0
     for name, array in sorted(arrays.items(), key=lambda item: layout.packing_order(item[1])):
-        code, shape = layout.CODES.get(array.dtype, "F4"), array.shape
+        code, shape = layout.code_of(array.dtype) or "F4", array.shape
         if code == "F4":
             shape = (*shape[:-1], shape[-1] * 2)
         entries[name] = layout.Entry(code, shape, (position, position + array.nbytes))

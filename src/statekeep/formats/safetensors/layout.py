@@ -1,6 +1,8 @@
 """The safetensors container: a length, a JSON table of entries, and their bytes with no gaps."""
 
+import functools
 import math
+import re
 from collections.abc import Mapping
 
 import msgspec
@@ -17,23 +19,27 @@ MAX_HEADER = 100_000_000
 METADATA = "__metadata__"
 
 DTYPES = {
-    code: dtypes.parse(name)
-    for code, name in {
-        "BOOL": "bool",
-        **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-        **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-        **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-        "BF16": "bfloat16",
-        "C64": "complex64",
-        "F8_E4M3": "float8_e4m3fn",
-        "F8_E5M2": "float8_e5m2",
-        "F8_E4M3FNUZ": "float8_e4m3fnuz",
-        "F8_E5M2FNUZ": "float8_e5m2fnuz",
-        "F8_E8M0": "float8_e8m0fnu",
-    }.items()
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
 }
-CODES: dict[DType, str] = {dtype: code for code, dtype in DTYPES.items()}
-_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6, **{code: 8 * dtype.itemsize for code, dtype in DTYPES.items()}}
+_CODES = {name: code for code, name in DTYPES.items()}
+_BITS = {
+    code: int(digits[0]) if (digits := re.search(r"\d+", code)) else 8 for code in (*DTYPES, "F4", "F6_E2M3", "F6_E3M2")
+}
+
+
+@functools.lru_cache(maxsize=256)
+def code_of(dtype: DType) -> str | None:
+    return _CODES.get(dtypes.name_of(dtype))
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -51,9 +57,7 @@ def read_header(reader: Reader) -> bytearray:
     if length > MAX_HEADER:
         raise damaged(reader.name, f"its header claims {length:,} bytes, and the limit is {MAX_HEADER:,}")
     if length + 8 > reader.size:
-        raise damaged(
-            reader.name, f"it is cut short inside its header, at {reader.size:,} of {length + 8:,} bytes"
-        )
+        raise damaged(reader.name, f"it is cut short inside its header, at {reader.size:,} of {length + 8:,} bytes")
     return reader.read(0, 8 + length)
 
 
@@ -110,4 +114,4 @@ def framed(header: bytes, size: int) -> bytearray:
 
 def packing_order(array: Array) -> tuple[int, bool]:
     """Widest first, which aligns every array; then small before large, so that one read gets many."""
-    return -(array.dtype.itemsize if array.dtype in CODES else 1), array.nbytes >= SMALL
+    return -(array.dtype.itemsize if code_of(array.dtype) else 1), array.nbytes >= SMALL

@@ -52,9 +52,7 @@ def read(source: Source) -> Snapshot:
         arrays[name] = shards[shard][1][name]
     snapshot = Snapshot(Branch("dict", arrays))
     for opened, held in shards.values():
-        arrays.update(
-            {name: node for name, node in held.items() if name not in arrays}
-        )  # Ties are not indexed.
+        arrays.update({name: node for name, node in held.items() if name not in arrays})  # Ties are not indexed.
         snapshot.format, snapshot.excluded = opened.format, opened.excluded
         snapshot.metadata = {key: value for key, value in opened.metadata.items() if key != "format"}
     snapshot.checksummed = bool(shards) and all(opened.checksummed for opened, _ in shards.values())

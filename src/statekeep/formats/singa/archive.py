@@ -35,9 +35,7 @@ def read(source: Source) -> Snapshot:
         if key not in attributes:
             raise ValueError(f"{_ATTRIBUTES} does not list {key}")
         sections.setdefault({0: "model", 1: "aux"}[attributes[key]["state_type"]], {})[key] = node
-    return Snapshot(
-        Branch("dict", {name: Branch("dict", items) for name, items in sections.items()}), checksummed=True
-    )
+    return Snapshot(Branch("dict", {name: Branch("dict", items) for name, items in sections.items()}), checksummed=True)
 
 
 def _inner_file(source: Source) -> Reader:
@@ -45,7 +43,7 @@ def _inner_file(source: Source) -> Reader:
     member = source.archive.member(_TENSORS)
     if member.stored:
         return Window(source.reader, member.start, member.size)
-    spool = source.resources.enter_context(tempfile.SpooledTemporaryFile(8 * BLOCK))
+    spool = source.resources.enter_context(tempfile.SpooledTemporaryFile(8 * BLOCK))  # noqa: SIM115
     piece, block = member.piece(), memoryview(bytearray(min(BLOCK, member.size)))
     for at in range(0, member.size, BLOCK):
         piece.read_into(at, block[: member.size - at])

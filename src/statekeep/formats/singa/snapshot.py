@@ -78,9 +78,7 @@ def _tensor(scanner: Scanner, start: int, end: int, name: str, where: str) -> Ar
     count = math.prod(shape)
 
     def integers() -> NDArray:
-        runs = [
-            protobuf.decode_varints(scanner.reader.read(run.start, run.end - run.start)) for run in packed
-        ]
+        runs = [protobuf.decode_varints(scanner.reader.read(run.start, run.end - run.start)) for run in packed]
         values = np.concatenate([*runs, np.array(loose, np.int64)]).astype(_INT32)
         if len(values) != count:
             raise ValueError(f"{name} has {len(values):,} values, and its shape {shape} needs {count:,}")
@@ -126,9 +124,7 @@ def _content(array: Array) -> Iterator[bytes | memoryview]:
 def _record(name: str, array: Array) -> tuple[bytes, int]:
     """All of a record but its values, and their size. There is no field 3: every version then reads C order."""
     size = sum(map(len, _content(array))) if array.dtype == _INT32 else array.nbytes
-    fields = b"".join(protobuf.integer(1, n) for n in array.shape) + protobuf.integer(
-        2, CODES[array.dtype.name]
-    )
+    fields = b"".join(protobuf.integer(1, n) for n in array.shape) + protobuf.integer(2, CODES[array.dtype.name])
     fields += protobuf.message(_DATA_FIELDS[array.dtype.name], b"", size)
     key = name.encode()
     return _MAGIC + struct.pack("<Q", len(key)) + key + struct.pack("<Q", len(fields) + size) + fields, size
@@ -150,9 +146,7 @@ def write(snapshot: Snapshot, dest: Destination) -> None:
         arrays.pop(VERSION_KEY, None)
         arrays = {VERSION_KEY: Array.of(np.array([version], _INT32)), **arrays}
     records = {name: _record(name, array) for name, array in arrays.items()}
-    problems = [
-        (name, "2 GiB or more") for name, (head, size) in records.items() if len(head) + size >= 1 << 31
-    ]
+    problems = [(name, "2 GiB or more") for name, (head, size) in records.items() if len(head) + size >= 1 << 31]
     refuse(dest, "singa-snapshot", problems if arrays else [("", "a state with no arrays")])
     if (largest := max(len(head) + size for head, size in records.values())) > _DEFAULT_BUFFER:
         warn(f"{dest.place}: SINGA needs a buffer_size of {-(-largest // 2**20)} MiB or more to read this.")

@@ -1,0 +1,56 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FRAMEWORKS ?= mindspore chainer dragon singa opencv caffe
+BENCHMARKS := small_tensors stall training compression linking scale foreign ranks bucket planning
+
+.PHONY: demo test lint test-frameworks test-packaging tools fuzz faults bench bench-all
+
+demo: .venv/demo
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# These three need micromamba.
+tools: .tools/ready
+
+test-frameworks: .venv/dev
+	tests/real_frameworks/build.sh $(FRAMEWORKS)
+	FRAMEWORKS="$(FRAMEWORKS)" $(BIN)/pytest -n 2 tests/real_frameworks
+
+test-packaging: .venv/dev
+	tests/packaging/run.sh
+
+fuzz: .venv/dev
+	PYTHONPATH=tests $(BIN)/python tests/support/fuzz.py 0 200000
+
+faults: .venv/dev
+	$(BIN)/python benchmarks/faults.py
+
+bench: .venv/dev
+	$(BIN)/python benchmarks/save_restore.py --chart docs/performance.svg
+
+bench-all: bench
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
+
+.venv/demo: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e . $$(grep '^torch==' requirements-dev.txt)
+	touch $@
+
+.venv/dev: .venv/demo requirements-dev.txt
+	$(BIN)/pip install -q -e '.[hdf5,buckets,encryption]' -r requirements-dev.txt
+	touch $@
+
+# mpi4py stays out of .venv, where Lightning would start MPI in every process.
+.tools/ready: | .venv/demo
+	rm -rf .tools
+	micromamba create -q -y -p "$(CURDIR)/.tools" -c conda-forge minio-server mpich
+	$(BIN)/pip install -q --target .tools/python 'mpi4py~=4.1'
+	touch $@

@@ -1,0 +1,94 @@
+import multiprocessing
+import re
+import signal
+
+import pytest
+
+import statekeep as sk
+from support import SUPPORT, module, python
+from support.servers import free_port, torchrun
+
+module("torch")
+
+
+def job(ranks, *args, check=True):
+    done = torchrun(ranks, SUPPORT / "torch_jobs.py", *args, capture_output=True)
+    assert (done.returncode == 0) == check, done.stdout + done.stderr
+    return done.stdout
+
+
+def unwatched(ranks, *args):
+    """The ranks' exit codes, with no launcher to stop the others when one dies."""
+    from support import torch_jobs
+
+    context, port = multiprocessing.get_context("forkserver"), free_port()
+    context.set_forkserver_preload(["support.torch_jobs", "support.training", "torch._dynamo"])
+    processes = [context.Process(target=torch_jobs.spawned, args=(rank, ranks, port, *args)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    return [process.exitcode for process in processes]
+
+
+def test_tensors_stay_exact_through_any_world_size_and_layout(tmp_path):
+    job(2, "reshard", tmp_path, "new", "tensor", "ddp", "meta")
+    job(3, "reshard", tmp_path, "tensor2", "fsdp")
+    job(1, "reshard", tmp_path, "fsdp3", "plain")
+    job(4, "reshard", tmp_path, "plain1", "2d", "hybrid")
+    code = """
+import sys; sys.modules["torch"] = None
+import statekeep as sk
+folder = sys.argv[1]
+sk.convert(f"{folder}/2d4", f"{folder}/one")
+print([bool(sk.diff(f"{folder}/one", f"{folder}/{name}")) for name in ("new", "ddp2", "meta2", "fsdp3", "hybrid4")])
+print(sk.verify(f"{folder}/2d4").nbytes, sk.open(f"{folder}/fsdp3")["model/0.weight"].shape)
+"""
+    assert python(code, tmp_path).stdout == f"{[False] * 5}\n{167 * 12 + 6 * 4} (12, 7)\n"
+
+
+def test_who_writes_and_reads_what_and_who_is_blamed(tmp_path):
+    job(2, "rules", tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "ddp"])
+def test_a_job_resumes_bit_identical_and_its_ranks_agree(layout, tmp_path):
+    job(2, "train", tmp_path / "whole", layout)
+    assert [step.step for step in sk.Run(tmp_path / "whole").checkpoints] == [0, 2, 4, 6, 8, 10, 12]
+    job(2, "train", tmp_path / "broken", layout, "SIGKILL 1 3", check=False)
+    assert unwatched(2, "train", tmp_path / "broken", layout, "SIGTERM 1 8") == [128 + signal.SIGTERM] * 2
+    assert sk.Run(tmp_path / "broken").latest.step == 10
+    started = job(2, "train", tmp_path / "broken", layout, "", "step_00000010")
+    assert re.findall(r"starts at (\d+)", started) == ["8", "8"]
+    assert not sk.diff(tmp_path / "whole.result", tmp_path / "broken.result")
+
+
+def test_another_world_size_goes_on_from_the_same_place_and_warns_once(tmp_path):
+    unwatched(2, "train", tmp_path / "run", "ddp", "SIGTERM 0 3")
+    started = job(1, "train", tmp_path / "run", "ddp")
+    assert started.count("no longer bit-identical") == 1
+    seen = sk.load(tmp_path / "run.result")["seen"][0]
+    assert sum(sample < 48 for sample in seen) == 4 + (48 - 4 * 8) // 4
+    assert unwatched(1, "train", tmp_path / "small", "ddp", "SIGTERM 0 5") == [128 + signal.SIGTERM]
+    assert job(3, "train", tmp_path / "small", "ddp").count("no longer bit-identical") == 1
+    assert [len(seen) for seen in sk.load(tmp_path / "small.result")["seen"].values()] == [6 + 2 + 4, 2 + 4, 2 + 4]
+
+
+@pytest.mark.parametrize(
+    ("victim", "phase", "stands"),
+    [
+        *((2, phase, 1) for phase in ("arrival", "writing", "written", "late")),
+        *((0, phase, 1) for phase in ("arrival", "writing", "commit")),
+        (0, "tidying", 2),
+    ],
+)
+def test_a_rank_lost_at_any_phase_is_named_and_a_whole_checkpoint_stands(victim, phase, stands, tmp_path):
+    codes = unwatched(3, "die", tmp_path / "ckpt", victim, phase)
+    assert codes.pop(victim) == (0 if phase == "late" else -signal.SIGKILL)
+    assert codes == [0, 0]
+    if stands == 1:
+        assert all(f"rank {victim}" in (tmp_path / f"ckpt.error{rank}").read_text() for rank in {0, 1, 2} - {victim})
+    state = sk.load(tmp_path / "ckpt")
+    assert (state["n"], state["w"].tolist()) == (stands, [stands] * 3000)
+    sk.save({"w": state["w"]}, tmp_path / "ckpt")
+    assert len(list((tmp_path / "ckpt").iterdir())) == 2

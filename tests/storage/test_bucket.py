@@ -1,0 +1,162 @@
+import contextlib
+import json
+import os
+import threading
+import traceback
+
+import numpy as np
+import pytest
+
+import statekeep as sk
+from statekeep.state import workers
+from statekeep.storage import bucket, locate
+from support import assert_same, module, needs, python
+from support.servers import BUCKET, Minio, program
+
+module("obstore")
+needs(program("minio"), "MinIO (`make tools`)")
+pytestmark = pytest.mark.xdist_group("minio")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Minio(tmp_path_factory.mktemp("minio")) as running:
+        yield running
+
+
+@pytest.fixture
+def url(server, monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    return f"{BUCKET}/{tmp_path.name}"
+
+
+def state(number, size=3_000_000):
+    return {"model": {"w": np.arange(size) + number}, "b": np.full(3, number)}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("é 1%", {}), ("z", {"compression": True}), ("f/", {}), ("a.pt", {}), ("a.h5", {}), ("s", {"shard_size": 1000})],
+)
+def test_round_trips(name, options, url):
+    sk.save(state(1), f"{url}/{name}", **options)
+    target = state(0)
+    sk.restore(target, f"{url}/{name}")
+    assert_same(target, state(1))
+    with pytest.raises(FileNotFoundError):
+        sk.load(f"{url}/absent")
+
+
+def test_opening_fetches_only_the_header_and_the_command_takes_urls(url, monkeypatch, tmp_path):
+    sk.save(state(1), f"{url}/a")
+    fetched, real = [], bucket._BucketReader._read_into
+    monkeypatch.setattr(
+        bucket._BucketReader, "_read_into", lambda *args: (fetched.append(len(args[2])), real(*args))[1]
+    )
+    assert sk.open(f"{url}/a").arrays["model/w"].nbytes == 24_000_000
+    assert sum(fetched) < 8192
+    shown = python("from statekeep.cli import main; main()", "inspect", f"{url}/a", "--json")
+    assert json.loads(shown.stdout)["totals"]["arrays"] == 2
+
+
+def test_a_reader_never_mixes_two_versions(url):
+    sk.save(state(1), f"{url}/a")
+    with sk.open(f"{url}/a") as old:
+        sk.save(state(2), f"{url}/a")
+        with pytest.raises(sk.CheckpointError, match="replaced by another save"):
+            old["b"]
+
+
+@pytest.mark.parametrize("overwrite", [True, False])
+@pytest.mark.parametrize("slash", ["", "/"])
+def test_racing_writers_leave_one_whole_winner(overwrite, slash, url):
+    winners, start = [], threading.Barrier(5)
+
+    def write(number):
+        start.wait()
+        with contextlib.suppress(FileExistsError):
+            sk.save(state(number, 1000), f"{url}/a{slash}", overwrite=overwrite)
+            winners.append(number)
+
+    workers.for_each(range(5), write, 5)
+    found = sk.load(f"{url}/a")
+    assert len(winners) == (5 if overwrite else 1)
+    assert found["b"][0] in winners
+    assert_same(found, state(found["b"][0], 1000))
+    assert len(locate(f"{url}/a").names()) == (3 if slash else 0)
+
+
+def test_a_large_file_cannot_be_conditional_and_a_folder_can(url):
+    with pytest.raises(sk.CheckpointError, match="Save a folder instead"):
+        sk.save(state(1, 9_000_000), f"{url}/a", overwrite=False)
+    sk.save(state(1, 9_000_000), f"{url}/a/", overwrite=False)
+    assert sk.verify(f"{url}/a").arrays == 2
+
+
+def test_a_run_resumes_prunes_and_links_past_a_thousand_keys(url):
+    workers.for_each(range(1100), lambda n: locate(f"{url}/log-{n}").write_bytes(b""), 8)
+
+    def train(steps):
+        current = {"frozen": np.ones(10_000), "n": 0}
+        with sk.Run(url, current, every=1, keep=sk.Keep(last=2), link_unchanged=True) as run:
+            for _ in run.steps(steps):
+                current["n"] += 1
+        return run, current["n"]
+
+    train(2)
+    run, count = train(5)
+    assert (count, [step.path for step in run.checkpoints]) == (5, [f"{url}/step_0000000{n}" for n in (4, 5)])
+    assert len(locate(url).names()) == 1102
+    assert sk.load(run.latest.path)["frozen"].all()
+
+
+def test_leftovers_are_cleared_only_after_a_day(url, monkeypatch):
+    leftovers = [".statekeep-0123456789abcdef-01234567.intent", "state-0123456789abcdef.safetensors"]
+    for name in leftovers:
+        locate(f"{url}/{name}").write_bytes(b"")
+    sk.save({}, f"{url}/")
+    assert set(leftovers) < set(locate(url).names())
+    monkeypatch.setattr(bucket, "DAY", -5)
+    sk.save({}, f"{url}/")
+    assert locate(url).names() == ["manifest.json"]
+
+
+@pytest.mark.parametrize(("slash", "returns"), [("", False), ("/", False), ("", True)])
+def test_the_server_stopping_in_mid_upload_loses_nothing(slash, returns, url, server, monkeypatch):
+    sk.save(state(1), f"{url}/a{slash}")
+    calls, real = [], bucket._BucketWriter._write
+    restart = threading.Timer(0.3, server.start)
+
+    def write(*args):
+        calls.append(real(*args))
+        if len(calls) == 5:
+            server.stop()
+            restart.start() if returns else None
+
+    with monkeypatch.context() as patch:
+        patch.setattr(bucket._BucketWriter, "_write", write)
+        patch.setattr(bucket, "_RETRIES", bucket._RETRIES if returns else {"max_retries": 1})
+        patch.setattr(bucket, "_stores", {})
+        with contextlib.nullcontext() if returns else pytest.raises(OSError, match=url):
+            sk.save(state(2, 6_000_000), f"{url}/a{slash}")
+    restart.join() if returns else server.start()
+    assert_same(sk.load(f"{url}/a"), state(2, 6_000_000) if returns else state(1))
+
+
+@pytest.mark.parametrize("variable", ["AWS_SECRET_ACCESS_KEY", "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"])
+def test_credentials_never_reach_an_error(variable, url, monkeypatch):
+    monkeypatch.setenv(variable, "-".join(["hunter", "two"]))
+    with pytest.raises(OSError, match=url) as caught:
+        sk.save({}, f"{url}/a")
+    text = "".join(traceback.format_exception(caught.value))
+    assert not any(secret in text for secret in ("hunter-two", "test-secret-key", "test-access-key", "Signature="))
+
+
+def test_a_url_with_credentials_or_another_scheme_is_refused_without_echo():
+    for address in ("s3://user:hunter@bucket/key", "az://container/key?sig=hunter", "ftp://hunter/x"):
+        with pytest.raises(ValueError, match="URL") as caught:
+            sk.load(address)
+        assert "hunter" not in str(caught.value)

@@ -1,0 +1,205 @@
+"""Programs that each rank of a job runs: `python torch_jobs.py NAME FOLDER ...`."""
+
+import os
+import signal
+import sys
+import time
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import statekeep as sk
+from statekeep.formats.native import commit, reader, shards
+from statekeep.storage import system
+from support import assert_same
+
+
+def build(layout, seed=0):
+    """The last layer has one row, so every rank but one holds an empty shard of it."""
+    torch.manual_seed(seed)
+    nn, size = torch.nn, dist.get_world_size()
+    with torch.device("meta" if layout == "meta" else "cpu"):
+        model = nn.Sequential(nn.Linear(7, 12), nn.ReLU(), nn.Linear(12, 5), nn.Dropout(0.2), nn.Linear(5, 1))
+    mesh = init_device_mesh("cpu", (size,))
+    if layout in ("tensor", "2d"):
+        grid = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("data", "tensor"))
+        parallelize_module(model, grid["tensor"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        mesh = grid["data"]
+    if layout == "hybrid":
+        mesh = init_device_mesh("cpu", (2, size // 2), mesh_dim_names=("replicas", "shards"))
+    if layout in ("fsdp", "2d", "hybrid", "meta"):
+        fully_shard(model, mesh=mesh)
+    if layout == "ddp":
+        model = nn.parallel.DistributedDataParallel(model)
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), foreach=False)}
+
+
+def learn(state, batch):
+    state["model"](batch).square().mean().backward()
+    state["optimizer"].step()
+    state["optimizer"].zero_grad()
+
+
+def gathered(state):
+    def whole(tensor):
+        return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+    named = state["model"].named_parameters()
+    slots = state["optimizer"].state
+    return {
+        n.removeprefix("module."): [whole(p), *(whole(slots[p][key]) for key in sorted(slots[p]))] for n, p in named
+    }
+
+
+def reshard(folder, source, *layouts):
+    """Restore the save called `source` into each layout, check it, and save it again under the layout's name."""
+    if source == "new":
+        learn(state := build("fsdp"), torch.randn(4, 7))
+        sk.save(state, folder / source, group=WORLD, compression=True)
+        torch.save(gathered(state), folder / f"expected{RANK}.pt")
+        with pytest.raises(sk.UnsupportedValueError, match="model/0.weight is sharded.*group="):
+            sk.save(state, folder / "alone")
+        with pytest.raises(sk.UnsupportedValueError, match="is sharded.*group="):
+            sk.restore(state, folder / source)
+        dist.barrier()
+    for layout in layouts:
+        sk.restore(state := build(layout, seed=1), folder / source, group=WORLD)
+        assert_same(gathered(state), torch.load(folder / "expected0.pt"))
+        sk.save(state, folder / f"{layout}{dist.get_world_size()}", group=WORLD, background=True).result()
+
+
+def entries_by_rank(folder):
+    files = [folder.glob(f"*-rank{rank}-*") for rank in range(dist.get_world_size())]
+    return [sorted(name for file in own for name in sk.open(file).arrays) for own in files]
+
+
+def rules(folder):
+    mesh = init_device_mesh("cpu", (2,))
+    values = torch.arange(4096 * 1024, dtype=torch.float32).view(4096, 1024)
+    state = {
+        "rows": distribute_tensor(values, mesh, [Shard(0)]),
+        "copied": distribute_tensor(torch.ones(100), mesh, [Replicate()]),
+        "plain": torch.ones(100),
+        "own": sk.PerRank({"n": RANK, "t": torch.full((RANK + 1,), RANK)}),
+        "generator": torch.Generator().manual_seed(RANK),
+    }
+    sk.save(state, folder / "spread", group=WORLD)
+    assert entries_by_rank(folder / "spread") == [
+        ["copied", "generator/0/state", "own/0/t", "rows"],
+        ["generator/1/state", "own/1/t", "plain", "rows"],
+    ]
+    sk.save(state, folder / "one", group=WORLD, writers=[1])
+    assert {"copied", "plain"} & set(entries_by_rank(folder / "one")[0]) == set()
+
+    blocks, read_block = [], reader.DataFile.read_block
+    reader.DataFile.read_block = lambda file, *args: (blocks.append(file.name), read_block(file, *args))
+    state["own"].value["n"] = None
+    state["generator"].manual_seed(9)
+    sk.restore(state, folder / "spread", group=WORLD)
+    assert [f"rank{RANK}" in name for name in blocks] == [True, True]
+    assert (state["own"].value["n"], state["generator"].initial_seed()) == (RANK, RANK)
+    assert sk.load(folder / "spread", group=WORLD)["own"].value["n"] == RANK
+
+    if RANK == 0:
+        sk.save({"local": 1}, folder / "local")
+    with pytest.raises(sk.MismatchError, match="rank 1 differ.*PerRank"):
+        sk.save({"t": torch.ones(RANK + 1)}, folder / "spread", group=WORLD)
+    with pytest.raises(sk.UnsupportedValueError, match="bad is a builtins.object"):
+        sk.save({"bad": object() if RANK else 0}, folder / "spread", group=WORLD)
+    write_at = system.write_at
+    system.write_at = (lambda *_: os.write(-1, b"")) if RANK else write_at
+    with pytest.raises(OSError if RANK else sk.CheckpointError, match="Bad file" if RANK else "rank 1 failed"):
+        sk.save(state, folder / "spread", group=WORLD)
+    system.write_at = write_at
+    dist.barrier()
+    assert sk.verify(folder / "spread").arrays == 7
+    assert len({name[-28:] for name in os.listdir(folder / "spread")}) == 2  # One save's files, and the manifest.
+
+
+def train(folder, layout, stop="", damage=""):
+    """`stop` is a signal, a rank and a step."""
+    state = {**build(layout), "seen": sk.PerRank([])}
+    torch.manual_seed(RANK)
+    data = torch.arange(48.0)[:, None].expand(48, 7) / 48
+    loader = torch.utils.data.DataLoader(data, 4, sampler=torch.utils.data.DistributedSampler(data))
+    if damage and RANK == 1:  # Only this rank sees it.
+        check = reader.DataFile.check
+        reader.DataFile.check = lambda file, name, block, digest: check(
+            file, name, block, digest[damage in file.name :]
+        )
+    every = timedelta(hours=1 - RANK % 2, microseconds=1)  # So only the odd ranks find a save due.
+    with warnings.catch_warnings(record=True) as caught, sk.Run(folder, state, every=every, timeout=60) as run:
+        print(f"rank {RANK} starts at {run.step} with {[str(w.message) for w in caught]}\n", end="")
+        for epoch in run.epochs(2):
+            for batch in run.batches(loader):
+                for _ in range(2):
+                    if layout == "fsdp":
+                        state["model"].set_requires_gradient_sync(run.step % 2 == 1)
+                    state["model"](batch).square().mean().backward()
+                if run.step % 2:
+                    learn(state, batch)
+                state["seen"].value.append(epoch * 48 + round(batch[0, 0].item() * 48))
+                if stop and stop.split()[1:] == [str(RANK), str(run.step)]:
+                    run.wait()
+                    os.kill(os.getpid(), getattr(signal, stop.split()[0]))
+    sk.save(state, f"{folder}.result", group=WORLD)
+
+
+def die(folder, victim, phase):
+    """Save 1, and then lose a rank at one phase of saving 2."""
+
+    def state(number):
+        return {"w": DTensor.from_local(torch.full((1000,), number), mesh, [Shard(0)]), "n": number}
+
+    def kill(*_, **__):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    sk.save(state(1), folder, group=WORLD)
+    dist.barrier()
+    if int(victim) == RANK:
+        write = shards.ShardWriter.write
+        if phase == "arrival":
+            kill()
+        elif phase == "late":
+            shards.ShardWriter.write = lambda *args: (time.sleep(3), write(*args))[1]
+        elif phase == "writing":
+            system.sync_file = kill
+        elif phase == "written":
+            shards.ShardWriter.write = lambda *args: kill(write(*args))
+        elif phase == "commit":
+            os.replace = kill
+        else:
+            commit._settle = kill
+    try:
+        sk.save(state(2), folder, group=WORLD, timeout=2)
+    except sk.CheckpointError as error:
+        Path(f"{folder}.error{RANK}").write_text(str(error))
+
+
+def main(name, folder, *args):
+    global RANK, WORLD
+    dist.init_process_group("gloo")
+    RANK, WORLD = dist.get_rank(), dist.group.WORLD
+    globals()[name](Path(folder), *args)
+
+
+def spawned(rank, size, port, *args):
+    """As a rank that no launcher watches, so that it outlives its peers."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    main(*args)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
+    dist.barrier()
+    dist.destroy_process_group()
