@@ -158,3 +158,15 @@ def peak_memory(work):
     before = status("VmRSS")
     taken = seconds(work)
     return status("VmHWM") - before, taken
+
+
+def compare_readers(readers, path, rounds):
+    def case(read):
+        sync(path)
+        evict(path)
+        cold = seconds(lambda: read(path))
+        warm(path)
+        return {"load, cold": cold, "load, in page cache": seconds(lambda: read(path))}
+
+    cases = {name: lambda read=read: case(read) for name, read in readers.items()}
+    ratio_table(interleaved(cases, rounds), next(iter(readers)))

@@ -17,7 +17,7 @@ for name in "$@"; do
   case $name in
     mindspore)
       conda python=3.11 pip
-      pip mindspore==2.10.0 cryptography $OURS ;;
+      pip mindspore==2.10.0 "numpy<2" cryptography $OURS ;;
     chainer)
       conda python=3.11 pip
       pip "setuptools<70" wheel "numpy<2" h5py $OURS

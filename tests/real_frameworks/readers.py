@@ -119,8 +119,8 @@ def _mend_singa(wrap):
     library = ctypes.CDLL(wrap._singa_wrap.__file__)
 
     def bind(letter, dtype):
-        put = getattr(library, "_ZN5singa6Tensor19CopyDataFromHostPtrI%sEEvPKT_mm" % letter)
-        get = getattr(library, "_ZN5singa6Tensor8GetValueI%sEEvPT_m" % letter)
+        put = getattr(library, "_ZNK5singa6Tensor19CopyDataFromHostPtrI%sEEvPKT_mm" % letter)
+        get = getattr(library, "_ZNK5singa6Tensor8GetValueI%sEEvPT_m" % letter)
         put.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
         get.argtypes = put.argtypes[:3]
 

@@ -22,7 +22,7 @@ def needs(condition, what):
 
 
 def module(name):
-    needs(importlib.util.find_spec(name), name)
+    needs(importlib.util.find_spec(name.partition(".")[0]), name)
     return importlib.import_module(name)
 
 

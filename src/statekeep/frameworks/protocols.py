@@ -24,10 +24,8 @@ def open_stateful(value: Any, is_array: Callable[[object], bool]) -> Opened | No
         # The values are the parameters themselves, so filling them is all there is to do.
         opened = Opened("dict", dict(zip(names, value.param_values(), strict=True)), "model", lambda _: None)
     elif has("serialize") and _takes_serializer(value.serialize):
-        items: dict[str, Any] = {}
-        value.serialize(_serializer(_Saver, "Serializer")(items))
         loader = _serializer(_Loader, "Deserializer")
-        opened = Opened("dict", items, "stateful", lambda new: value.serialize(loader(_flat(new, ""), "")))
+        opened = Opened("dict", _serialized(value), "stateful", lambda new: value.serialize(loader(_flat(new, ""), "")))
     else:
         return None
     opened.source = value
@@ -59,6 +57,15 @@ def _takes_serializer(method: Callable[..., Any]) -> bool:
     return True
 
 
+def _serialized(value: Any) -> dict[str, Any]:
+    items: dict[str, Any] = {}
+    try:
+        value.serialize(_serializer(_Saver, "Serializer")(items))
+    except RuntimeError:  # A Chainer trainer that has not started has no elapsed time to give a `Serializer`.
+        value.serialize(_Saver(items))
+    return items
+
+
 def _serializer(cls: type, base: str) -> type:
     """Chainer's objects tell saving from loading by the serializer's base class."""
     return _derived(cls, getattr(sys.modules.get("chainer"), base, object))
@@ -70,34 +77,16 @@ def _derived(cls: type, base: type) -> type:
 
 
 class _Saver:
-    def __init__(self, items: dict[str, Any]) -> None:
-        self._items = items
+    def __init__(self, items: dict[str, Any], prefix: str = "") -> None:
+        self._items, self._prefix = items, prefix
 
     def __getitem__(self, key: str) -> Any:
-        return type(self)(_Child(self._items, key.strip("/")))  # type: ignore[arg-type]
+        return _serializer(_Saver, "Serializer")(self._items, f"{self._prefix}{key.strip('/')}/")
 
     def __call__(self, key: str, value: Any) -> Any:
-        *parents, last = key.strip("/").split("/")
-        if parents:
-            return self["/".join(parents)](last, value)
-        self._items[last] = value
+        *parents, last = (self._prefix + key.strip("/")).split("/")
+        functools.reduce(lambda items, parent: items.setdefault(parent, {}), parents, self._items)[last] = value
         return value
-
-
-class _Child:
-    """A nested dict that is made only if something is put in it."""
-
-    def __init__(self, parent: Any, path: str) -> None:
-        self._parent, self._path = parent, path
-
-    def _dict(self) -> dict[str, Any]:
-        items: dict[str, Any] = self._parent._dict() if isinstance(self._parent, _Child) else self._parent
-        for key in self._path.split("/"):
-            items = items.setdefault(key, {})
-        return items
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self._dict()[key] = value
 
 
 def _flat(items: dict[Any, Any], prefix: str) -> dict[str, Any]:

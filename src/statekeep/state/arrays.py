@@ -1,5 +1,6 @@
 """Lazy arrays: a dtype, a shape, and pieces that know where the bytes are."""
 
+import abc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -36,6 +37,13 @@ class Piece:
         """Read many small pieces of this class whole. Pieces in files override it to join their reads."""
         for piece, out in reads:
             piece.read_into(0, out)
+
+
+class ManyPieces(Sequence[Piece]):
+    """Pieces that can be searched by box faster than they can be listed."""
+
+    @abc.abstractmethod
+    def near(self, wanted: Box) -> Sequence[Piece]: ...
 
 
 class Array:
@@ -76,8 +84,12 @@ class Array:
         else:
             read_by_boxes(Box.whole(self.shape), self.dtype, offset, out, self._gather)
 
+    def pieces_in(self, wanted: Box | None) -> Sequence[Piece]:
+        """The pieces that may hold a part of a box."""
+        return self.pieces.near(wanted) if wanted and isinstance(self.pieces, ManyPieces) else self.pieces
+
     def _gather(self, wanted: Box, out: NDArray) -> None:
-        for piece in self.pieces:
+        for piece in self.pieces_in(wanted):
             box = piece.box or Box.whole(self.shape)
             if (shared := box.overlap(wanted)) is not None:
                 for low, high in runs(*shared.run_in(box), self.dtype):

@@ -47,7 +47,7 @@ def fill(jobs: Iterable[tuple[Array, LivePiece]]) -> None:
         if not array.nbytes:
             continue
         out = target.memory if target.dtype == array.dtype else None
-        for piece in array.pieces:
+        for piece in array.pieces_in(target.box):
             if out is None or piece.box != target.box:
                 _scatter(schedule, array, piece, target)
             elif len(out) >= SMALL or piece.lane is not None:

@@ -10,15 +10,16 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from statekeep.errors import CorruptCheckpointError, ReplacedError
 from statekeep.formats.base import damaged, missing_shard, parsing
 from statekeep.formats.native import manifest, seal
 from statekeep.formats.native.manifest import FolderManifest, PieceRecord
 from statekeep.formats.native.reader import BlockPiece, DataFile
-from statekeep.formats.safetensors import layout
+from statekeep.formats.safetensors.layout import to_json
 from statekeep.state import boxes, workers
-from statekeep.state.arrays import Piece
+from statekeep.state.arrays import ManyPieces, Piece
 from statekeep.state.boxes import Box, Shape
 from statekeep.state.dtypes import DType
 from statekeep.state.tree import Snapshot
@@ -37,7 +38,7 @@ class _Sealed(msgspec.Struct):
 
 
 def encode(contents: FolderManifest, where: object) -> bytes:
-    data = bytearray(layout.to_json({seal.CHECKSUM_KEY: seal.BLANK, seal.MANIFEST_KEY: contents}, where))
+    data = bytearray(to_json({seal.CHECKSUM_KEY: seal.BLANK, seal.MANIFEST_KEY: contents}, where))
     seal.FOLDER.apply(data)
     return bytes(data)
 
@@ -81,17 +82,12 @@ def read(folder: Path, verify: bool) -> Snapshot:
     contents = read_manifest(folder, FolderManifest)
     with parsing(str(folder / MANIFEST)):
         files = Files(folder, contents, verify)
-        checked: set[tuple[int, Shape]] = set()
+        cut = functools.cache(lambda number, shape: _Layout(contents.layouts[number], shape, len(contents.files)))
 
         def pieces(position: int, entry: str, dtype: DType, shape: Shape) -> Sequence[Piece]:
-            number = contents.layout_of[position]
-            if (number, shape) not in checked:
-                records = contents.layouts[number]
-                covered = boxes.tiles(shape, [_box(record) or Box.whole(shape) for record in records])
-                if not covered or any(record.file >= len(contents.files) for record in records):
-                    raise ValueError(f"the pieces of {entry} do not make up the array")
-                checked.add((number, shape))
-            return _Pieces(files, contents.layouts[number], entry, dtype.itemsize, shape)
+            if not (found := cut(contents.layout_of[position], shape)).is_sound:
+                raise ValueError(f"the pieces of {entry} do not make up the array")
+            return _Pieces(files, found, entry, dtype.itemsize, shape)
 
         snapshot = manifest.to_snapshot(contents, str(folder), pieces)
     snapshot.identity = contents.save
@@ -154,23 +150,35 @@ class Files:
             self._readers.popitem()[1].close()
 
 
-class _Pieces(Sequence[Piece]):
+class _Layout:
+    """One way of cutting arrays of one shape, checked once for all that share it."""
+
+    def __init__(self, records: list[PieceRecord], shape: Shape, files: int) -> None:
+        self.records = records
+        found = [_box(record) or Box.whole(shape) for record in records]
+        self.is_sound = boxes.tiles(shape, found) and all(record.file < files for record in records)
+        corners = np.array(found if self.is_sound else [], np.int64).reshape(len(found) * self.is_sound, 2, len(shape))
+        self._starts, self._ends = corners[:, 0], corners.sum(axis=1)
+
+    def overlapping(self, wanted: Box) -> list[int]:
+        hits = (self._starts < np.add(wanted.start, wanted.shape)) & (self._ends > wanted.start)
+        return list(np.flatnonzero(hits.all(axis=1)).tolist())
+
+
+class _Pieces(ManyPieces):
     """An array's pieces, made on demand: a save from a thousand ranks has millions."""
 
-    def __init__(self, files: Files, records: list[PieceRecord], entry: str, width: int, shape: Shape) -> None:
-        self._files, self._records, self._entry, self._width, self._shape = (
-            files,
-            records,
-            entry,
-            width,
-            shape,
-        )
+    def __init__(self, files: Files, layout: _Layout, entry: str, width: int, shape: Shape) -> None:
+        self._files, self._layout, self._entry, self._width, self._shape = files, layout, entry, width, shape
 
     def __len__(self) -> int:
-        return len(self._records)
+        return len(self._layout.records)
 
     def __getitem__(self, position: Any) -> Any:
-        record = self._records[position]
+        record = self._layout.records[position]
         box = _box(record)
         size = math.prod(box.shape if box else self._shape) * self._width
         return BlockPiece(self._files.openers[record.file], self._entry, size, box)
+
+    def near(self, wanted: Box) -> Sequence[Piece]:
+        return [self[position] for position in self._layout.overlapping(wanted)]

@@ -1,0 +1,105 @@
+"""Programs rely on these names and signatures, so they may grow and must never change."""
+
+import inspect
+
+import pytest
+import typer
+
+import statekeep as sk
+from statekeep.cli.commands import app
+from support import ROOT, module, python
+
+SIGNATURES = {
+    "save": "state, dest, *, format=None, overwrite=True, read_only=False, include=None, exclude=None, "
+    "compression=False, metadata=None, shard_size=None, background=False, group=None, writers=None, timeout=None",
+    "load": "source, *, into=None, like=None, device=None, root=None, include=None, exclude=None, verify=True, "
+    "decryption_key=None, group=None",
+    "restore": "target, source, *, strict=True, root=None, include=None, exclude=None, rename=None, verify=True, "
+    "decryption_key=None, group=None",
+    "open": "source, *, decryption_key=None",
+    "convert": "source, dest, *, format=None, root=None, include=None, exclude=None, rename=None, dtype=None, "
+    "compression=False, shard_size=None, overwrite=False, decryption_key=None",
+    "verify": "source, *, decryption_key=None",
+    "diff": "a, b, *, rtol=0, atol=0, decryption_key=None",
+    "register": "cls, *, name, to_state, from_state",
+    "resumable": "loader",
+    "PerRank": "value",
+    "Keep": "*, last=None, best=None, metric=None, mode='min', every=None",
+    "Run": "folder, state=None, *, every=None, keep=None, resume='latest', name='step_{step:08d}', background=True, "
+    "signals=(<Signals.SIGTERM: 15>,), exclude=None, compression=False, link_unchanged=False, group=None, "
+    "writers=None, timeout=None",
+    "Run.epochs": "self, n",
+    "Run.batches": "self, loader, until=None",
+    "Run.steps": "self, n",
+    "Run.report": "self, **metrics",
+    "Run.save": "self, step=None, metrics=None",
+    "Run.wait": "self",
+}
+MEMBERS = {
+    "Run": "batches best checkpoints epochs latest report save step steps wait",
+    "Step": "metrics path step",
+    "Resumable": "load_state_dict sampler set_epoch state_dict",
+    "Checkpoint": "close values",
+    "ArrayInfo": "dtype nbytes shape",
+    "RestoreReport": "cast mismatched missing on_meta restored unexpected",
+    "Verification": "arrays checksummed format nbytes",
+    "Diff": "added changed removed reshaped",
+    "Change": "after before count max_abs",
+}
+ERRORS = ["CorruptCheckpointError", "FormatError", "MismatchError", "UnsupportedValueError"]
+
+
+def signature(function):
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(parameters))[1:-1]
+
+
+def test_the_public_names_are_these_and_the_reference_has_them_all():
+    names = {
+        *(name for name in SIGNATURES if "." not in name),
+        *MEMBERS,
+        *ERRORS,
+        "CheckpointError",
+        "CheckpointWarning",
+    }
+    assert set(sk.__all__) == names
+    assert all(issubclass(getattr(sk, name), sk.CheckpointError) for name in ERRORS)
+    assert [name for name in names if name not in (ROOT / "docs" / "api.md").read_text()] == []
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    owner, _, method = name.partition(".")
+    assert signature(getattr(getattr(sk, owner), method) if method else getattr(sk, owner)) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_members(name):
+    members = {*vars(getattr(sk, name)), *getattr(getattr(sk, name), "__dataclass_fields__", ())}
+    assert " ".join(sorted(member for member in members if member[0] != "_")) == MEMBERS[name]
+
+
+def test_the_commands_flags():
+    commands = typer.main.get_command(app).commands
+    assert {name: " ".join(p.opts[0] for p in command.params) for name, command in commands.items()} == {
+        "inspect": "source --stats --all --json --key-file",
+        "verify": "source --json --key-file",
+        "diff": "a b --rtol --atol --json --key-file",
+        "convert": "source dest --format --root --include --exclude --rename --dtype --compression --shard-size "
+        "--overwrite --json --key-file",
+    }
+
+
+def test_the_lightning_plug_in():
+    module("lightning")
+    plugin = module("statekeep.integrations.lightning")
+    assert {name: signature(getattr(plugin, name)) for name in plugin.__all__} == {
+        "CheckpointIO": "*, background=True, compression=False",
+        "Generators": "",
+        "load_from_checkpoint": "cls, path, *, map_location=None, strict=None, **hyperparameters",
+    }
+
+
+def test_importing_loads_no_framework_and_no_extra():
+    loaded = set(python("import sys, statekeep; print(*sys.modules)").stdout.split())
+    assert not loaded & {"torch", "jax", "lightning", "mpi4py", "obstore", "h5py", "typer", "rich", "zstandard"}
