@@ -20,9 +20,7 @@ with tempfile.TemporaryDirectory() as scratch:
     assert train("The killed run, started again", killed) == 0
 
     print("\n== The two results")
-    difference = sk.diff(sk.Run(unbroken).latest.path, sk.Run(killed).latest.path)
-    differing = [name for name in difference.changed if not name.startswith("__run__")]  # It seeds only PyTorch.
-    assert not (differing or difference.added or difference.removed or difference.reshaped), difference
+    assert not sk.diff(unbroken, killed)
     print("Bit-identical: the model, the optimizer and the scheduler.")
 
     print("\n== One bit of the checkpoint flipped")

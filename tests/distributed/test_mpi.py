@@ -14,3 +14,4 @@ def test_an_mpi_job_resumes_exactly_writes_a_file_a_rank_and_names_an_absent_one
     assert sk.Run(broken / "run").latest.step == 3
     assert mpiexec(3, script, broken, capture_output=True).returncode == 0
     assert not sk.diff(whole / "run", broken / "run")
+    assert len({array.tobytes() for array in sk.load(whole / "run")["own"].values()}) == 3

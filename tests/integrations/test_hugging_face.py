@@ -29,7 +29,8 @@ def test_from_pretrained_reads_a_saved_model_with_its_ties(options, tmp_path):
 def test_restore_fills_a_real_model_from_its_hub_folder():
     hub, name = module("huggingface_hub"), "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        folder = os.path.dirname([hub.hf_hub_download(name, file) for file in ("config.json", "model.safetensors")][0])
+        hub.hf_hub_download(name, "config.json")
+        folder = os.path.dirname(hub.hf_hub_download(name, "model.safetensors"))
     except OSError:
         needs(False, name)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))

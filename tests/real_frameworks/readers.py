@@ -36,8 +36,9 @@ def mindspore_net(folder):
         return nn.SequentialCell(nn.Dense(4, 3), nn.BatchNorm1d(3), nn.Dense(3, 2))
 
     saved, by_them, by_us, encrypted = (net(seed) for seed in (1, 2, 3, 4))
+    sk.save({**saved.parameters_dict(), "epoch": 3}, folder + "/extra.ckpt", format="mindspore")
+    mindspore.load_param_into_net(by_them, mindspore.load_checkpoint(folder + "/extra.ckpt"))
     sk.save(saved, folder + "/net.ckpt", format="mindspore")
-    mindspore.load_param_into_net(by_them, mindspore.load_checkpoint(folder + "/net.ckpt"))
     sk.restore(by_us, folder + "/net.ckpt")
     mindspore.save_checkpoint(saved, folder + "/secret.ckpt", enc_key=b"k" * 32)
     sk.restore(encrypted, folder + "/secret.ckpt", decryption_key=b"k" * 32)
@@ -109,7 +110,7 @@ def singa_model(path):
     net = Net()
     net.compile([tensor.Tensor((1, 3))], is_train=False, use_graph=False)
     aux = net.load_states(path)
-    return {**{name: tensor.to_numpy(value) for name, value in net.get_states().items()}, **aux}
+    return {name: tensor.to_numpy(value) for name, value in {**net.get_states(), **aux}.items()}
 
 
 def _mend_singa(wrap):
@@ -119,8 +120,8 @@ def _mend_singa(wrap):
     library = ctypes.CDLL(wrap._singa_wrap.__file__)
 
     def bind(letter, dtype):
-        put = getattr(library, "_ZNK5singa6Tensor19CopyDataFromHostPtrI%sEEvPKT_mm" % letter)
-        get = getattr(library, "_ZNK5singa6Tensor8GetValueI%sEEvPT_m" % letter)
+        put = getattr(library, f"_ZNK5singa6Tensor19CopyDataFromHostPtrI{letter}EEvPKT_mm")
+        get = getattr(library, f"_ZNK5singa6Tensor8GetValueI{letter}EEvPT_m")
         put.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
         get.argtypes = put.argtypes[:3]
 
@@ -152,7 +153,7 @@ def caffe_solver(folder, prototxt, state):
 
     os.chdir(folder)
     with open("solver.prototxt", "w") as file:
-        file.write('net: "%s" base_lr: 0.1 lr_policy: "fixed" snapshot_prefix: "again" solver_mode: CPU' % prototxt)
+        file.write(f'net: "{prototxt}" base_lr: 0.1 lr_policy: "fixed" snapshot_prefix: "again" solver_mode: CPU')
     solver = caffe.get_solver("solver.prototxt")
     solver.restore(state)
     solver.snapshot()

@@ -1,7 +1,6 @@
 """What each rank of an MPI job runs: `python mpi_job.py FOLDER [STEP]`. At STEP, rank 1 is sent SIGTERM."""
 
 import os
-import random
 import signal
 import sys
 
@@ -12,7 +11,6 @@ import statekeep as sk
 
 world, folder = MPI.COMM_WORLD, sys.argv[1]
 np.random.seed(world.rank)
-random.seed(world.rank)
 state = {"w": np.zeros(4), "own": sk.PerRank(np.zeros(2))}
 with sk.Run(f"{folder}/run", state, every=2, group=world, writers=[0, 2]) as run:
     for step in run.steps(7):

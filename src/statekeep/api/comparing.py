@@ -13,7 +13,7 @@ from statekeep.state import dtypes, selection, workers
 from statekeep.state import tree as trees
 from statekeep.state.arrays import Array, bytes_of
 from statekeep.state.dtypes import NDArray
-from statekeep.state.tree import RUN_KEY, Node, Snapshot
+from statekeep.state.tree import Node, Snapshot
 from statekeep.storage import Location, locate
 
 _RUN = 1 << 19  # Elements at a time: whole blocks of the widest real dtype, and little memory once widened.
@@ -56,17 +56,16 @@ def diff(
         raise ValueError("rtol and atol cannot be negative.")
     key = options.key_bytes(decryption_key)
     with open_snapshot(locate(a), key=key) as first, open_snapshot(locate(b), key=key) as second:
-        old, new = _leaves(first, second), _leaves(second, first)
+        old, new = _leaves(first), _leaves(second)
         found = Diff([name for name in new if name not in old], [name for name in old if name not in new], {}, {})
         for name in (name for name in old if name in new):
             _compare(name, old[name], new[name], rtol, atol, found)
         return found
 
 
-def _leaves(snapshot: Snapshot, other: Snapshot) -> dict[str, Node]:
+def _leaves(snapshot: Snapshot) -> dict[str, Node]:
     snapshot.check()
-    both_steps = type(other.tree) is trees.Branch and RUN_KEY in other.tree.items
-    return trees.leaves((snapshot if both_steps else selection.without_run(snapshot)).tree)
+    return trees.leaves(selection.without_run(snapshot).tree)
 
 
 def _compare(name: str, a: Node, b: Node, rtol: float, atol: float, found: Diff) -> None:

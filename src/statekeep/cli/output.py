@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
 from statekeep.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, printable
 from statekeep.state import workers
@@ -20,19 +18,38 @@ DAMAGED_OR_DIFFERENT, CANNOT = 1, 2
 _PROGRESS_FROM = 64 << 20
 
 
-def console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False) -> Any:
+    from rich.console import Console
+
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def say(*parts: str | tuple[str, str] | Text) -> None:
-    """Print one line. A part may come with a style."""
-    line = Text()
-    for part in parts:
-        if isinstance(part, Text):
-            line.append_text(part)
+def say(*parts: str | tuple[str, str], stderr: bool = False) -> None:
+    """Print one line. A part may come with a style, which only a terminal gets."""
+    styled = [(printable(part), "") if isinstance(part, str) else (printable(part[0]), part[1]) for part in parts]
+    stream = sys.stderr if stderr else sys.stdout
+    if stream.isatty():
+        from rich.text import Text
+
+        console(stderr=stderr).print(Text.assemble(*styled))
+    else:
+        print("".join(text for text, _ in styled), file=stream)
+
+
+def table(rows: list[list[tuple[str, str]]]) -> None:
+    """Print rows of (text, style) cells. Styles are slow on thousands of lines, so a long table has none."""
+    for row in rows:
+        if len(rows) > 200 or not sys.stdout.isatty():
+            print("  ".join(printable(text) for text, _ in row).rstrip())
         else:
-            line.append(*((printable(part),) if isinstance(part, str) else (printable(part[0]), part[1])))
-    console().print(line)
+            say(*(part for cell in row for part in (cell, "  ")))
+
+
+def _complain(label: str, style: str, message: object) -> None:
+    first, *rest = str(message).split("\n")
+    say((label, style), first, stderr=True)
+    for line in rest:
+        say(line, stderr=True)
 
 
 def size(count: float) -> str:
@@ -87,7 +104,7 @@ def reporting(as_json: bool) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", CheckpointWarning)
-            warnings.showwarning = lambda message, *_, **__: console(stderr=True).print(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: _complain("warning: ", "yellow", message)
             yield
     except BrokenPipeError:
         raise
@@ -95,7 +112,7 @@ def reporting(as_json: bool) -> Iterator[None]:
         message = _in_command_terms(error)
         if as_json:
             print_json({"ok": False, "error": type(error).__name__, "message": message})
-        console(stderr=True).print(Text.assemble(("error: ", "bold red"), message))
+        _complain("error: ", "bold red", message)
         raise typer.Exit(DAMAGED_OR_DIFFERENT if isinstance(error, CorruptCheckpointError) else CANNOT) from None
 
 
@@ -121,12 +138,3 @@ def progress(label: str, total: Callable[[], int]) -> Iterator[None]:
         task = bar.add_task(label, total=nbytes)
         with workers.watching(lambda count: bar.advance(task, count)):
             yield
-
-
-def table(rows: list[list[tuple[str, str]]]) -> None:
-    """Print rows of (text, style) cells. Rich is slow on thousands of lines, so only a terminal gets styles."""
-    if not sys.stdout.isatty() or len(rows) > 200:
-        print("\n".join("  ".join(printable(text) for text, _ in row).rstrip() for row in rows))
-        return
-    for row in rows:
-        say(*(part for cell in row for part in (cell, "  ")))

@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from statekeep.errors import CorruptCheckpointError, UnsupportedValueError, listing, printable
 from statekeep.storage import Place, Reader, Writer
 
@@ -62,7 +64,7 @@ def parsing(where: str) -> Iterator[None]:
     """Report whatever trips a parser as damage. Parsers raise a plain ValueError that says what is wrong."""
     try:
         yield
-    except (ValueError, EOFError, zlib.error) as error:
+    except (ValueError, EOFError, zlib.error, msgspec.DecodeError) as error:
         raise damaged(where, error) from error
     except (LookupError, TypeError, ArithmeticError, AttributeError, RecursionError, struct.error) as error:
         raise damaged(where, f"its structure is not what the format has ({error!r})") from error

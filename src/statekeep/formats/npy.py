@@ -5,7 +5,6 @@ import io
 import math
 import re
 import struct
-import warnings
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -46,11 +45,9 @@ def parse(read: Callable[[int, int], bytearray], piece: Callable[[int], Piece], 
         raise ValueError(f"an array has a header of {length:,} bytes")
     text = read(offset, length).decode("utf-8" if start[6] == 3 else "latin1")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            header = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text).strip())  # Python 2 wrote 3L.
-            dtype = np.lib.format.descr_to_dtype(header["descr"])
-    except (SyntaxError, MemoryError):
+        header = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text).strip())  # Python 2 wrote 3L.
+        dtype = np.lib.format.descr_to_dtype(header["descr"])
+    except (SyntaxError, MemoryError, Warning):
         raise ValueError("an array's header does not parse") from None
     offset += length
     shape, fortran = check_shape(header["shape"], dtype), bool(header["fortran_order"])

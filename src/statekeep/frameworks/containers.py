@@ -66,7 +66,7 @@ def _mapping_attrs(value: Mapping[Any, Any]) -> dict[str, Any]:
     if isinstance(value, collections.OrderedDict):
         return module_metadata(value)
     factory = value.default_factory if isinstance(value, collections.defaultdict) else None
-    return {"factory": name for name, cls in _FACTORIES.items() if cls is factory}
+    return next(({"factory": name} for name, cls in _FACTORIES.items() if cls is factory), {})
 
 
 def module_metadata(state: object) -> dict[str, Any]:

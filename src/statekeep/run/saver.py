@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-
 from statekeep.api import reading, staging, writing
 from statekeep.distributed.group import Group
 from statekeep.distributed.saving import FolderSave, own_piece

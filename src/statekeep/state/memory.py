@@ -19,7 +19,7 @@ HOT = 512 << 10
 """Bytes that are handled twice are handled in runs of this size, which stay in the L2 cache."""
 
 _POOLED = BLOCK + 16 * PAGE  # A block that starts in mid-page, or that a codec framed, needs a little more.
-_MADV_WIPEONFORK = 18
+_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18
 _WRITABLE = 0x200
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -35,9 +35,9 @@ def allocate(size: int) -> memoryview:
     length = -(-size // huge) * huge if size > huge else max(size, 1)  # Linux aligns only whole huge pages.
     memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Without the second, each fork of a loader worker would make our next write to a page copy it.
-    for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+    for advice, extent in ((_MADV_HUGEPAGE, size - size % huge), (_MADV_WIPEONFORK, length)):
         with contextlib.suppress(OSError):
-            memory.madvise(advice, 0, size - size % huge if advice == mmap.MADV_HUGEPAGE else length)
+            memory.madvise(advice, 0, extent)
     return memoryview(memory)[: max(size, 1)]
 
 
@@ -51,7 +51,7 @@ def prefer_huge_pages(address: int, size: int) -> None:
     """Fresh memory fills about twice as fast on huge pages. NumPy asks for them, and PyTorch does not."""
     if sys.platform == "linux" and size >= BLOCK:
         start = address + -address % mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), mmap.MADV_HUGEPAGE)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), _MADV_HUGEPAGE)
 
 
 @contextlib.contextmanager

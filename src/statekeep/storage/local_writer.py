@@ -42,7 +42,7 @@ class LocalWriter(RandomWriter):
         self._overwrite, self._read_only = overwrite, read_only
         self._folder = os.path.dirname(path)
         self._stream: io.BufferedRandom | None = None
-        self._direct = False
+        self._direct = self._reserved = False
         self._end = 0
         self._shared_pages: dict[int, tuple[bytearray, int]] = {}
         self._lock = threading.Lock()
@@ -62,11 +62,15 @@ class LocalWriter(RandomWriter):
     @property
     def stream(self) -> IO[bytes]:
         if self._stream is None:
+            if self._reserved:  # What `expect` set up serves only `span`.
+                system.set_direct(self._file.fd, False)
+                os.ftruncate(self._file.fd, 0)
             self._stream = io.BufferedRandom(io.FileIO(self._file.fd, "r+", closefd=False), 1 << 20)
         return self._stream
 
     def expect(self, size: int, *, exact: bool = True) -> None:
         if size >= BLOCK and self._stream is None:
+            self._reserved = True
             try:
                 system.reserve(self._file.fd, -(-size // PAGE) * PAGE)
             except OSError:

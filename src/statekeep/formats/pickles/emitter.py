@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from statekeep.formats import flat
 from statekeep.state import dtypes
 from statekeep.state.arrays import Array
 from statekeep.state.tree import SEQUENCES, Branch, Node, key_name, prefix_of

@@ -2,7 +2,6 @@
 
 import pickle
 import struct
-import warnings
 from collections.abc import Callable
 from typing import IO, Any, ClassVar, NamedTuple
 
@@ -138,8 +137,6 @@ def _no_persistent_ids(_: object) -> None:
 def load(stream: IO[bytes], size: int, persistent: Callable[[Any], Any] = _no_persistent_ids) -> Any:
     """Read one pickle from a stream of at most `size` bytes."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # Of odd escapes in protocol 0.
-            return _Unpickler(_Bounded(stream, size), persistent).load()
-    except (pickle.UnpicklingError, KeyError, AssertionError) as error:
+        return _Unpickler(_Bounded(stream, size), persistent).load()
+    except (pickle.UnpicklingError, KeyError, AssertionError, Warning) as error:
         raise ValueError(f"its pickle is broken ({error!r})") from None
