@@ -13,6 +13,7 @@ warnings.filterwarnings("ignore", module="torch|torchsnapshot|tensorizer")
 logging.disable(logging.WARNING)
 
 
+@torch.no_grad()
 def _copy_into(tensors, get):
     for name, tensor in tensors.items():
         tensor.copy_(get(name))

@@ -11,7 +11,7 @@ from statekeep.errors import ReplacedError
 from statekeep.formats.opening import open_snapshot
 from statekeep.frameworks.building import Builder
 from statekeep.frameworks.restoring import Restore, RestoreReport
-from statekeep.state import memory, selection, transfer
+from statekeep.state import memory, selection, transfer, workers
 from statekeep.state import tree as trees
 from statekeep.state.selection import Filter, Patterns, Rename
 from statekeep.state.tree import Snapshot
@@ -168,7 +168,7 @@ def _read_once(place: Place, group: Group, use: Callable[[Snapshot], T], verify:
                 raise ReplacedError(f"Ranks 0 and {rank} see different things at {place}. Is it shared by all?")
         return seen
 
-    with contextlib.ExitStack() as resources:
+    with contextlib.ExitStack() as resources, workers.using(place.threads):
         if group.exchange("open the checkpoint", offer, decide) is None:
             raise absent[0]
         return use(opened[0])

@@ -81,7 +81,7 @@ def scan(folder: Path) -> Scan:
             except CorruptCheckpointError as error:
                 found.damaged.append((child, error))
 
-    workers.for_each(folder.names(), look, 1 if folder.has_locks else 16)
+    workers.for_each(folder.names(), look, 1 if folder.has_locks else folder.threads)
     every.sort(key=lambda step: (step.step, step._record.serial, step._place.name))
     found.steps.extend({step.step: step for step in every}.values())
     kept = set(map(id, found.steps))

@@ -9,14 +9,19 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-THREADS = min(8, max(4, os.cpu_count() or 1))
+THREADS = min(8, max(3, (os.cpu_count() or 1) + 1))
+"""One more than the cores keeps them and the disk busy; more than that only costs."""
 
+REMOTE_THREADS = 16
+"""Requests to a bucket spend their time waiting."""
+
+_threads = contextvars.ContextVar("threads", default=THREADS)
 _progress: contextvars.ContextVar[Callable[[int], None] | None] = contextvars.ContextVar("progress", default=None)
 
 
-def for_each(items: Sequence[T], work: Callable[[T], object], threads: int = THREADS) -> None:
+def for_each(items: Sequence[T], work: Callable[[T], object], threads: int | None = None) -> None:
     """Start `work` on each item in order. The first error stops new items, and is raised once all are idle."""
-    pending = iter(items)
+    pending, threads = iter(items), threads or _threads.get()
     lock = threading.Lock()
     errors: list[BaseException] = []
 
@@ -52,6 +57,16 @@ def for_each(items: Sequence[T], work: Callable[[T], object], threads: int = THR
             done.wait()
     if errors:
         raise next((error for error in errors if not isinstance(error, _Cancelled)), errors[0])
+
+
+@contextlib.contextmanager
+def using(threads: int) -> Iterator[None]:
+    """Set how many threads `for_each` starts by default."""
+    token = _threads.set(threads)
+    try:
+        yield
+    finally:
+        _threads.reset(token)
 
 
 class _Cancelled(Exception):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import IO, Any, Literal, TypeVar
 
 from statekeep.errors import CorruptCheckpointError
+from statekeep.state import workers
 
 DAY = 24 * 3600
 """Where there are no locks, a claim is taken for abandoned after this many seconds."""
@@ -169,6 +170,9 @@ class Place(abc.ABC):
     """Whether it was given with a slash at its end."""
 
     has_locks = False
+
+    threads = workers.THREADS
+    """How many reads to have under way at once."""
 
     @abc.abstractmethod
     def kind(self) -> Literal["file", "folder"] | None: ...

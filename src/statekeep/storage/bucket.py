@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, Literal, cast
 
 from statekeep.errors import CheckpointError, ReplacedError, require
-from statekeep.state import memory
+from statekeep.state import memory, workers
 from statekeep.storage.base import DAY, ForwardStream, Path, Reader, Writer, exists_error
 
 CONDITIONAL_LIMIT = 64 << 20
@@ -60,6 +60,8 @@ class _Changed(Exception):
 
 
 class BucketPath(Path):
+    threads = workers.REMOTE_THREADS
+
     def __init__(self, bucket: str, key: str) -> None:
         self._bucket = bucket
         self.spelled_as_folder = key.endswith("/")
