@@ -46,6 +46,8 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 def test_the_code_in_the_docs_runs(page, tmp_path):
     """A page's blocks run in order, after a prelude that makes the objects which the docs take for granted."""
     code = "\n".join(["from support.docs_prelude import *", *python_blocks(page), "print('the end')"])
+    if "import jax" in code:
+        module("jax")
     assert python(code, cwd=tmp_path).stdout.endswith("the end\n")
 
 
