@@ -57,6 +57,15 @@ def test_verify_names_each_damaged_entry_and_the_others_still_load(path):
     assert sk.load(path, include="bb")["bb"].all()
 
 
+def test_a_restore_that_casts_checks_each_block_too(path):
+    sk.save(values := np.arange(BLOCK // 4, dtype="f8"), path)
+    sk.restore(target := np.zeros(BLOCK // 4, "f4"), path)
+    assert np.array_equal(target, values)
+    flip(path, 5000)
+    with pytest.raises(sk.CorruptCheckpointError, match="does not match its checksum"):
+        sk.restore(target, path)
+
+
 def test_a_folder_notices_a_missing_or_swapped_file(tmp_path):
     for name, value in (("a", 1), ("b", 2)):
         sk.save({"w": np.full(2, value)}, f"{tmp_path}/{name}/")

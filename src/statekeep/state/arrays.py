@@ -1,6 +1,7 @@
 """Lazy arrays: a dtype, a shape, and pieces that know where the bytes are."""
 
 import abc
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -28,6 +29,13 @@ class Piece:
 
     def read_into(self, offset: int, out: memoryview) -> None:
         raise NotImplementedError
+
+    @contextlib.contextmanager
+    def lend(self, offset: int, size: int) -> Iterator[memoryview]:
+        """Up to a block of bytes to look at, for a reader that has no place of its own to put them."""
+        with memory.scratch(size) as block:
+            self.read_into(offset, block)
+            yield block
 
     def check(self) -> None:
         """Raise if the bytes are known not to be there. Called before much memory is taken for them."""
@@ -235,8 +243,7 @@ def read_overlap(
     """Yield the parts of `wanted` among a piece's elements `low` to `high`. Reads nothing if there are none."""
     parts = [(part, at, shared) for part, at in box.split_run(low, high) if (shared := part.overlap(wanted))]
     if parts:
-        with memory.scratch((high - low) * dtype.itemsize) as block:
-            piece.read_into(low * dtype.itemsize, block)
+        with piece.lend(low * dtype.itemsize, (high - low) * dtype.itemsize) as block:
             for part, at, shared in parts:
                 values: NDArray = np.ndarray(part.shape, dtype, block, at * dtype.itemsize)
                 yield shared, values[shared.index_in(part)]

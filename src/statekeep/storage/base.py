@@ -5,11 +5,11 @@ import contextlib
 import errno
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Any, Literal, TypeVar
 
 from statekeep.errors import CorruptCheckpointError
-from statekeep.state import workers
+from statekeep.state import memory, workers
 
 DAY = 24 * 3600
 """Where there are no locks, a claim is taken for abandoned after this many seconds."""
@@ -60,6 +60,13 @@ class Reader(abc.ABC):
         """`read_into` for up to a block, showing the bytes to `see`, in order, while they are in the CPU's cache."""
         self.read_into(offset, out)
         see(out)
+
+    @contextlib.contextmanager
+    def lend(self, offset: int, size: int) -> Iterator[memoryview]:
+        """Up to a block of bytes to look at, wherever it is cheapest to read them to."""
+        with memory.scratch(size) as block:
+            self.read_into(offset, block)
+            yield block
 
     def read(self, offset: int, size: int) -> bytearray:
         self.check_range(offset, size)

@@ -1,9 +1,10 @@
 """Read a local file from the page cache where it is there, and straight from the disk where it is not."""
 
+import contextlib
 import errno
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from statekeep.state import memory
 from statekeep.state.memory import BLOCK, HOT, PAGE
@@ -34,13 +35,13 @@ class LocalReader(Reader):
 
     def _read_into(self, offset: int, out: memoryview) -> int:
         out = out[:BLOCK]
-        if self._is_cold(offset, len(out)) and self._read_direct(offset, out, None):
+        if self._read_direct(offset, out, None):
             return len(out)
         return self._read_at(0, out, offset)
 
     def read_through(self, offset: int, out: memoryview, see: Callable[[memoryview], object]) -> None:
         self.check_range(offset, len(out))
-        if not (self._is_cold(offset, len(out)) and self._read_direct(offset, out, see)):
+        if not self._read_direct(offset, out, see):
             for at in range(0, len(out), HOT):
                 run = out[at : at + HOT]
                 if (count := self._read_at(0, run, offset + at)) < len(run):
@@ -60,24 +61,40 @@ class LocalReader(Reader):
             error.filename = self.name
             raise
 
+    @contextlib.contextmanager
+    def lend(self, offset: int, size: int) -> Iterator[memoryview]:
+        with self._direct_pages(offset, size) as data:
+            if data is not None:
+                yield data
+                return
+        with super().lend(offset, size) as data:
+            yield data
+
     def _read_direct(self, offset: int, out: memoryview, see: Callable[[memoryview], object] | None) -> bool:
-        """False, with nothing seen, if direct I/O did not give it all."""
-        skipped = offset % PAGE
-        with memory.scratch(-(-(skipped + len(out)) // PAGE) * PAGE) as pages:
-            try:
-                if self._read_at(1, pages, offset - skipped) < skipped + len(out):
-                    return False
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise
-                self._direct = False
+        with self._direct_pages(offset, len(out)) as data:
+            if data is None:
                 return False
-            data = pages[skipped : skipped + len(out)]
             for at in range(0, len(out), HOT):
                 memory.copy(out[at : at + HOT], data[at : at + HOT])
                 if see is not None:
                     see(data[at : at + HOT])
         return True
+
+    @contextlib.contextmanager
+    def _direct_pages(self, offset: int, size: int) -> Iterator[memoryview | None]:
+        """The bytes straight from the disk. None if they are cached, or direct I/O does not give them all."""
+        if not self._is_cold(offset, size):
+            yield None
+            return
+        skipped, count = offset % PAGE, 0
+        with memory.scratch(-(-(skipped + size) // PAGE) * PAGE) as pages:
+            try:
+                count = self._read_at(1, pages, offset - skipped)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                self._direct = False
+            yield pages[skipped : skipped + size] if count >= skipped + size else None
 
     def close(self) -> None:
         self._close()

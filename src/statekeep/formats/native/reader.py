@@ -1,8 +1,9 @@
 """Read one statekeep file, checking each block against its hash."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from xxhash import xxh3_128, xxh3_128_digest
@@ -144,6 +145,20 @@ class BlockPiece(Piece):
                 file.read_block(reader, self._entry, number, block)
                 first, last = max(low, offset), min(high, end)
                 memory.copy(out[first - offset : last - offset], block[first - low : last - low])
+
+    @contextlib.contextmanager
+    def lend(self, offset: int, size: int) -> Iterator[memoryview]:
+        file, reader = self._open()
+        start, _, first = file.locate(self._entry, self._size)
+        number, skipped = divmod(offset, file.block_size)
+        if skipped or size != min(file.block_size, self._size - offset) or self._entry in file.packed:
+            with super().lend(offset, size) as data:
+                yield data
+            return
+        with reader.lend(start + offset, size) as data:
+            if file.verify:
+                file.check(self._entry, first + number, xxh3_128_digest(data))
+            yield data
 
     @classmethod
     def read_many(cls, reads: list[tuple[Any, memoryview]]) -> None:
