@@ -17,7 +17,20 @@ import statekeep as sk
 from statekeep.storage import system
 from support import python
 
-CALLS = ("open", "close", "pwrite", "ftruncate", "fsync", "replace", "link", "unlink", "mkdir", "listdir", "chmod")
+CALLS = (
+    "open",
+    "close",
+    "pwrite",
+    "ftruncate",
+    "fsync",
+    "replace",
+    "rename",
+    "link",
+    "unlink",
+    "mkdir",
+    "listdir",
+    "chmod",
+)
 file_or_folder = pytest.mark.parametrize("slash", ["", "/"], ids=["file", "folder"])
 
 
@@ -175,6 +188,20 @@ def test_racing_writers_leave_one_whole_winner_and_readers_see_whole_ones(slash,
     assert not errors
     assert number_in(dest) in (119, 219, 319, 419)
     assert not leftovers(tmp_path)
+
+
+def test_a_marker_is_never_seen_before_it_is_locked(tmp_path, monkeypatch):
+    """Another save would take it for a dead one's, and remove the files of this one."""
+    visible, real = [], system.try_lock
+
+    def try_lock(fd, **options):
+        visible.append(os.readlink(f"/proc/self/fd/{fd}").endswith(".intent"))
+        return real(fd, **options)
+
+    monkeypatch.setattr(system, "try_lock", try_lock)
+    for number in (1, 2):
+        sk.save(state(number), f"{tmp_path}/ckpt/")
+    assert set(visible) == {False}
 
 
 def refuse(code):

@@ -11,7 +11,6 @@ import msgspec
 
 from statekeep.errors import CorruptCheckpointError
 from statekeep.formats.base import parsing
-from statekeep.formats.native import commit
 from statekeep.formats.native import folder as folders
 from statekeep.formats.native.manifest import StepRecord
 from statekeep.state import workers
@@ -67,7 +66,7 @@ def scan(folder: Path) -> Scan:
                 if name == "lost+found":
                     return
                 raise
-            if any(map(commit.MARKER.fullmatch, names)):
+            if any(name.startswith(".statekeep-") for name in names):
                 found.marked.append(child)
             if not folders.is_checkpoint(child, names):
                 return

@@ -12,7 +12,7 @@ from statekeep.storage import locks, system
 from statekeep.storage.base import Path, Reader, Writer, exists_error
 from statekeep.storage.fileobject import StreamReader, StreamWriter
 from statekeep.storage.local_reader import LocalReader
-from statekeep.storage.local_writer import LocalWriter, folder_lock, sweep
+from statekeep.storage.local_writer import LocalWriter, folder_lock, sweep, temporary_in
 
 
 class LocalPath(Path):
@@ -102,7 +102,13 @@ class LocalPath(Path):
 
     def claim(self) -> Callable[[], None]:
         system.make_folders(self.parent._real)
-        return locks.hold(self._real).release
+        temporary = temporary_in(self.parent._real)
+        try:
+            return locks.hold_new(self._real, temporary).release
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+            raise
 
     def is_abandoned(self) -> bool:
         return locks.is_abandoned(self._real)

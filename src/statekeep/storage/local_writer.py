@@ -19,6 +19,10 @@ from statekeep.storage.base import RandomWriter
 _LEFTOVER = re.compile(r"\.statekeep-([0-9a-f]{16}\.tmp|swap\.lock)")
 
 
+def temporary_in(folder: str) -> str:
+    return os.path.join(folder, f".statekeep-{os.urandom(8).hex()}.tmp")
+
+
 def sweep(folder: str) -> None:
     """Remove what killed writes left in a folder."""
     with contextlib.suppress(OSError):
@@ -46,7 +50,7 @@ class LocalWriter(RandomWriter):
         self._end = 0
         self._shared_pages: dict[int, tuple[bytearray, int]] = {}
         self._lock = threading.Lock()
-        temporary = path if fresh else os.path.join(self._folder, f".statekeep-{os.urandom(8).hex()}.tmp")
+        temporary = path if fresh else temporary_in(self._folder)
         try:
             system.make_folders(self._folder)
             if not fresh:

@@ -79,6 +79,24 @@ def hold(path: str) -> HeldFile:
     return held
 
 
+def hold_new(path: str, temporary: str) -> HeldFile:
+    """Create a file that is locked from the moment that its name can be seen, so it never looks abandoned."""
+    if sys.platform == "win32":  # It renames no open file.
+        return hold(path)
+    held = hold(temporary)
+    with _guard:
+        _held.add(path)
+    try:
+        os.rename(temporary, path)
+    except BaseException:
+        held.remove()
+        _held.discard(path)
+        raise
+    held.path = path
+    _held.discard(temporary)
+    return held
+
+
 def is_abandoned(path: str, *, remove: bool = False) -> bool:
     """Whether no live process holds the file. With `remove`, it goes while no one can take it."""
     with _guard:
