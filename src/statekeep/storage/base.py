@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import IO, Any, Literal, TypeVar
 
-from statekeep.errors import CorruptCheckpointError
+from statekeep.errors import CorruptCheckpointError, ReplacedError
 from statekeep.state import memory, workers
 
 DAY = 24 * 3600
@@ -195,8 +195,9 @@ class Place(abc.ABC):
         """
 
     def read_bytes(self, limit: int | None = None) -> bytes:
-        with self.open() as reader:
-            return bytes(reader.read(0, reader.size if limit is None else min(limit, reader.size)))
+        while True:
+            with contextlib.suppress(ReplacedError), self.open() as reader:  # Then read the new version.
+                return bytes(reader.read(0, reader.size if limit is None else min(limit, reader.size)))
 
     def write_bytes(self, data: bytes, *, overwrite: bool = True, read_only: bool = False) -> None:
         with self.create(overwrite=overwrite, read_only=read_only) as writer:
