@@ -3,7 +3,7 @@ BIN := .venv/bin
 FRAMEWORKS ?= mindspore chainer dragon singa opencv caffe
 BENCHMARKS := small_tensors stall training compression linking scale foreign ranks bucket planning
 
-.PHONY: demo test lint test-frameworks test-packaging tools fuzz faults bench bench-all
+.PHONY: demo test lint test-frameworks test-packaging test-oldest tools fuzz faults bench bench-all
 
 demo: .venv/demo
 	$(BIN)/python examples/demo.py
@@ -17,7 +17,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# These three need micromamba.
+# These four need micromamba.
 tools: .tools/ready
 
 test-frameworks: .venv/dev
@@ -26,6 +26,10 @@ test-frameworks: .venv/dev
 
 test-packaging: .venv/dev
 	tests/packaging/run.sh
+
+test-oldest: .envs/oldest/.ready
+	.envs/oldest/bin/python -m pytest -q -n 2 tests/adapters tests/integrations tests/run \
+		tests/distributed/test_torch_ranks.py tests/formats/test_writing.py
 
 fuzz: .venv/dev
 	PYTHONPATH=tests $(BIN)/python tests/support/fuzz.py 0 200000
@@ -46,6 +50,13 @@ bench-all: bench
 
 .venv/dev: .venv/demo requirements-dev.txt
 	$(BIN)/pip install -q -e '.[hdf5,buckets,encryption]' -r requirements-dev.txt
+	touch $@
+
+# PyTorch comes from conda-forge, which has a build of it without CUDA's gigabytes.
+.envs/oldest/.ready: tests/oldest/requirements.txt pyproject.toml
+	rm -rf .envs/oldest
+	micromamba create -q -y -p "$(CURDIR)/.envs/oldest" -c conda-forge python=3.10 pip numpy=2.2.6 'pytorch=2.6.0=cpu_generic*'
+	.envs/oldest/bin/python -m pip install -q -e '.[hdf5]' -r $<
 	touch $@
 
 # mpi4py stays out of .venv, where Lightning would start MPI in every process.

@@ -12,8 +12,8 @@ import zstandard
 from huggingface_hub import hf_hub_download
 
 import statekeep as sk
-from statekeep.formats.native import planes
-from statekeep.state import memory
+from statekeep.native.codecs import planes
+from statekeep.runtime import buffers, copying
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -25,21 +25,20 @@ def hub_weights(name):
 
 def blocks_of(tensors):
     flat = (tensor.reshape(-1).view(torch.uint8).numpy() for tensor in tensors.values())
-    return [data[at : at + memory.BLOCK].copy() for data in flat for at in range(0, len(data), memory.BLOCK)]
+    return [data[at : at + buffers.BLOCK].copy() for data in flat for at in range(0, len(data), buffers.BLOCK)]
 
 
 def codecs(dtype):
-    """Each codec's two directions, on one block. Those that work in place are timed with a copy."""
-    buffer = memory.allocate(memory.BLOCK)
+    """Each codec's two directions, on one block."""
+    buffer, spare = buffers.allocate(buffers.BLOCK), buffers.allocate(buffers.BLOCK)
+    codec = planes.Planes(dtype.itemsize)
 
     def planes_encode(block):
-        memory.copy(buffer[: len(block)], block.data)
-        return buffer[: planes.encode(buffer[: len(block)], dtype.itemsize)]
+        copying.copy(spare[: len(block)], block.data)  # As a save does, to hash a copy.
+        return buffer[: codec.encode(spare[: len(block)], buffer)]
 
     def planes_decode(stored, size):
-        if len(stored) < size:
-            planes.decode(memoryview(stored), dtype.itemsize, buffer[:size])
-        return buffer[:size] if len(stored) < size else stored
+        return buffer[: codec.decode(memoryview(stored), buffer[:size])]
 
     def deflate(block):
         np.savez_compressed(file := io.BytesIO(), block)

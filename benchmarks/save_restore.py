@@ -9,7 +9,7 @@ import torch
 from peers import PEERS
 
 import statekeep as sk
-from statekeep.state.memory import allocate
+from statekeep.runtime.buffers import allocate
 
 LIMIT = "raw disk"
 COLUMNS = ("save", "restore, cold", "restore, in page cache")

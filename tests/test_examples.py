@@ -57,3 +57,10 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
 def test_the_links_in_the_docs_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    names = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    files = [path.as_posix() for folder in ("src", "tests") for path in (ROOT / folder).rglob("*.py")]
+    assert len(names) > 30
+    assert [name for name in names if not any(file.endswith(f"/{name}") for file in files)] == []

@@ -1,6 +1,7 @@
 """Programs rely on these names and signatures, so they may grow and must never change."""
 
 import inspect
+import re
 
 import pytest
 import typer
@@ -54,7 +55,7 @@ def signature(function):
     return str(inspect.Signature(parameters))[1:-1]
 
 
-def test_the_public_names_are_these_and_the_reference_has_them_all():
+def test_the_public_names_are_these():
     names = {
         *(name for name in SIGNATURES if "." not in name),
         *MEMBERS,
@@ -64,7 +65,25 @@ def test_the_public_names_are_these_and_the_reference_has_them_all():
     }
     assert set(sk.__all__) == names
     assert all(issubclass(getattr(sk, name), sk.CheckpointError) for name in ERRORS)
-    assert [name for name in names if name not in (ROOT / "docs" / "api.md").read_text()] == []
+
+
+def without_an_entry(reference):
+    """The public names that have neither a heading nor a table's row of their own."""
+    return set(sk.__all__) - set(re.findall(r"^(?:## |\| )`(\w+)`(?:$| \|)", reference, re.MULTILINE))
+
+
+def test_the_reference_has_an_entry_for_every_public_name():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    assert without_an_entry(reference) == set()
+    assert without_an_entry(reference.replace("## `save`", "## Saving").replace("| `Step` |", "| |")) == {
+        "save",
+        "Step",
+    }
+
+
+@pytest.mark.parametrize("name", ["save", "load", "restore", "open", "convert", "verify", "diff"])
+def test_the_reference_gives_the_real_signature(name):
+    assert f"`{name}({signature(getattr(sk, name))})`" in (ROOT / "docs" / "api.md").read_text()
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

@@ -1,9 +1,11 @@
 """Save and restore machine-learning training state: durably, verified, at the speed of the disk."""
 
-from statekeep.api.comparing import Change, Diff, diff
-from statekeep.api.inspection import ArrayInfo, Checkpoint, Verification, open, verify
-from statekeep.api.reading import load, restore
-from statekeep.api.writing import convert, save
+from statekeep.adapters.registered import PerRank, register
+from statekeep.api.convert import convert
+from statekeep.api.diff import Change, Diff, diff
+from statekeep.api.inspect import ArrayInfo, Checkpoint, Verification, open, verify
+from statekeep.api.load import load, restore
+from statekeep.api.save import save
 from statekeep.errors import (
     CheckpointError,
     CheckpointWarning,
@@ -12,12 +14,11 @@ from statekeep.errors import (
     MismatchError,
     UnsupportedValueError,
 )
-from statekeep.formats.steps import Step
-from statekeep.frameworks.restoring import RestoreReport
+from statekeep.objects.report import RestoreReport
 from statekeep.run.loader import Resumable, resumable
 from statekeep.run.retention import Keep
 from statekeep.run.run import Run
-from statekeep.state.registry import PerRank, register
+from statekeep.run.step import Step
 
 __version__ = "0.1.0"
 

@@ -1,34 +1,102 @@
 """What statekeep raises and warns about, and how text from a file is made safe to show."""
 
+import contextlib
 import importlib
 import os
+import struct
 import sys
 import warnings
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from types import FrameType, ModuleType
+
+import msgspec
 
 
 class CheckpointError(Exception):
-    """The base of statekeep's errors. A missing file or a full disk stays an `OSError`."""
+    """The base of statekeep's errors. A missing file or a full disk stays an `OSError`.
+
+    It is raised by itself when no subclass fits: a run's folder is in use, a rank is missing, a framework is too old.
+
+    Args:
+        message: What went wrong, where, and the way out. Control characters in it are escaped.
+
+    Example:
+        ```python
+        try:
+            sk.restore(model, "state.safetensors", root="model")
+        except sk.CheckpointError as error:
+            print(error)
+        ```
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__(_printable_lines(message))
 
 
 class CorruptCheckpointError(CheckpointError):
-    """The checkpoint is damaged: a checksum differs, a file is cut or a part is missing."""
+    """The checkpoint is damaged: a checksum differs, a file is cut short or a part is missing.
+
+    Args:
+        message: Names the file and what is wrong with it.
+
+    Example:
+        ```python
+        try:
+            state = sk.load("state.safetensors")
+        except sk.CorruptCheckpointError:
+            state = sk.load("state.safetensors", verify=False)  # Rescue what is left.
+        ```
+    """
 
 
 class FormatError(CheckpointError):
-    """The file is not in a format, or a version of one, that statekeep can read or write."""
+    """statekeep cannot read or write this format or version, or lacks the extra or the key for it.
+
+    Args:
+        message: Names the file, and the format if it is known.
+
+    Example:
+        ```python
+        try:
+            sk.save(model, "model.ckpt")  # Several formats use this extension.
+        except sk.FormatError:
+            sk.save(model, "model.ckpt", format="torch")
+        ```
+    """
 
 
 class MismatchError(CheckpointError):
-    """The checkpoint is sound, but does not fit what it was asked to fill."""
+    """The checkpoint is sound, but does not fit the objects that it was asked to fill.
+
+    Args:
+        message: Lists the entries that do not fit, and the arguments that would help.
+
+    Example:
+        ```python
+        try:
+            sk.restore(model, "state.safetensors")
+        except sk.MismatchError as error:
+            print(error)  # ... The names would fit with root="model".
+        ```
+    """
 
 
 class UnsupportedValueError(CheckpointError):
-    """The state holds something that the format cannot."""
+    """The state holds something that statekeep, or the chosen format, cannot store.
+
+    Args:
+        message: Names the entry and says what it is.
+
+    Example:
+        ```python
+        state = {"model": model, "hook": print}
+        try:
+            sk.save(state, "new.safetensors")
+        except sk.UnsupportedValueError:
+            sk.save(state, "new.safetensors", exclude="hook")
+        ```
+    """
 
 
 class ReplacedError(CheckpointError):
@@ -40,7 +108,15 @@ class ReplacedError(CheckpointError):
 
 
 class CheckpointWarning(UserWarning):
-    """Something went on that its caller would want to know about."""
+    """The category of every warning that statekeep gives. The call went on, but its caller should know of this.
+
+    Example:
+        ```python
+        import warnings
+
+        warnings.simplefilter("error", sk.CheckpointWarning)  # Stop at the first one.
+        ```
+    """
 
 
 def printable(text: object) -> str:
@@ -78,9 +154,33 @@ def warn(message: str) -> None:
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
-        return importlib.import_module(module)
+        return importlib.import_module(module)  # noqa: TID251
     except ImportError as error:
         package = module.partition(".")[0]
         raise FormatError(
             f"{purpose} needs {package}. Install statekeep's `{extra}` extra, or run `pip install {package}`."
         ) from error
+
+
+def damaged(where: str, problem: object) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"{where} is damaged: {printable(problem)[:500].rstrip('.')}. Copy it again, or use an earlier checkpoint."
+    )
+
+
+def missing_file(where: str, name: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"{where} needs the file {printable(name)}, which is missing. "
+        "Copy the whole folder, or use an earlier checkpoint."
+    )
+
+
+@contextlib.contextmanager
+def parsing(where: str) -> Iterator[None]:
+    """Report whatever trips a parser as damage. Parsers raise a plain ValueError that says what is wrong."""
+    try:
+        yield
+    except (ValueError, EOFError, zlib.error, msgspec.DecodeError) as error:
+        raise damaged(where, error) from error
+    except (LookupError, TypeError, ArithmeticError, AttributeError, RecursionError, struct.error) as error:
+        raise damaged(where, f"its structure is not what the format has ({error!r})") from error

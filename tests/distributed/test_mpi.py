@@ -1,5 +1,5 @@
 import statekeep as sk
-from support import ROOT, SUPPORT, needs
+from support import ROOT, SUPPORT, needs, raw_bytes
 from support.servers import mpiexec
 
 
@@ -13,5 +13,6 @@ def test_an_mpi_job_resumes_exactly_writes_a_file_a_rank_and_names_an_absent_one
     assert mpiexec(3, script, broken, 2, capture_output=True).returncode != 0
     assert sk.Run(broken / "run").latest.step == 3
     assert mpiexec(3, script, broken, capture_output=True).returncode == 0
-    assert not sk.diff(whole / "run", broken / "run")
+    for rank in range(3):
+        assert raw_bytes.read(f"{whole}.rank{rank}") == raw_bytes.read(f"{broken}.rank{rank}")
     assert len({array.tobytes() for array in sk.load(whole / "run")["own"].values()}) == 3

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import statekeep as sk
-from support import SUPPORT, module, python
+from support import SUPPORT, module, python, raw_bytes
 from support.servers import free_port, torchrun
 
 module("torch")
@@ -60,7 +60,8 @@ def test_a_job_resumes_bit_identical_and_its_ranks_agree(layout, tmp_path):
     assert sk.Run(tmp_path / "broken").latest.step == 10
     started = job(2, "train", tmp_path / "broken", layout, "", "step_00000010")
     assert re.findall(r"starts at (\d+)", started) == ["8", "8"]
-    assert not sk.diff(tmp_path / "whole.result", tmp_path / "broken.result")
+    for rank in range(2):
+        assert raw_bytes.read(tmp_path / f"whole.rank{rank}") == raw_bytes.read(tmp_path / f"broken.rank{rank}")
 
 
 def test_another_world_size_goes_on_from_the_same_place_and_warns_once(tmp_path):

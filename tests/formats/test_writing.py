@@ -10,7 +10,7 @@ import pytest
 
 import statekeep as sk
 from statekeep.formats.mindspore import writer as mindspore_writer
-from statekeep.state.memory import BLOCK
+from statekeep.runtime.buffers import BLOCK
 from support import assert_same, corpus, module
 
 FORMATS = [
@@ -195,7 +195,7 @@ def test_an_espnet_snapshot_keeps_its_trainer_as_numpy(tmp_path):
 
 
 def test_zip64_members_are_written_aligned_and_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("statekeep.formats.zips._ZIP64_FROM", 0)
+    monkeypatch.setattr("statekeep.formats.common.zips._ZIP64_FROM", 0)
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 10)
     sk.save(weights(1), tmp_path / "a.pt")
     assert b"PK\6\6" in (tmp_path / "a.pt").read_bytes()[-200:]

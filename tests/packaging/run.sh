@@ -31,7 +31,7 @@ check() { # check PYTHON_VERSION WHAT_TO_INSTALL...
 numpy_tests() {
   "$env/bin/python" -m pip install -q pytest pytest-timeout pytest-xdist hypothesis
   "$env/bin/python" -m pytest -q -n 2 --dist loadgroup -rfE -p no:cacheprovider \
-    tests/state tests/storage tests/formats tests/api tests/cli tests/run/test_steps.py
+    tests/snapshot tests/storage tests/native tests/formats tests/objects tests/api tests/cli tests/run/test_steps.py
 }
 
 check 3.12 "git+file://$root"

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 import statekeep as sk
-from support import module
+from support import module, raw_bytes
 
 module("torch")
 from support.training import Setup, launch  # noqa: E402
@@ -53,7 +53,7 @@ def test_a_run_stopped_again_and_again_ends_bit_identical(setup, stop, tmp_path)
     status, seen = launch(tmp_path / "broken", setup)
     assert status == 0
     assert stopped >= 2
-    assert not sk.diff(tmp_path / "whole.result", tmp_path / "broken.result")
+    assert raw_bytes.read(tmp_path / "whole") == raw_bytes.read(tmp_path / "broken")
     steps = [moment for moment in reached + seen if moment.startswith("step")]
     if stop == signal.SIGTERM:
         assert steps == [moment for moment in moments if moment.startswith("step")]
@@ -70,7 +70,7 @@ def test_a_kill_at_any_step_ends_bit_identical(moment, tmp_path):
     assert launch(tmp_path / "whole", setup)[0] == 0
     assert launch(tmp_path / "broken", setup, moment)[0] == -signal.SIGKILL
     assert launch(tmp_path / "broken", setup)[0] == 0
-    assert not sk.diff(tmp_path / "whole.result", tmp_path / "broken.result")
+    assert raw_bytes.read(tmp_path / "whole") == raw_bytes.read(tmp_path / "broken")
 
 
 def test_slurms_signal_stops_at_the_end_of_the_accumulation_and_the_worker_count_may_change(tmp_path):
@@ -79,4 +79,13 @@ def test_slurms_signal_stops_at_the_end_of_the_accumulation_and_the_worker_count
     assert launch(tmp_path / "broken", setup, "step 5", signal.SIGUSR1)[0] == 128 + signal.SIGUSR1
     assert [step.step for step in sk.Run(tmp_path / "broken").checkpoints] == [8]
     launch(tmp_path / "broken", Setup(style="until", accumulate=4))
-    assert not sk.diff(tmp_path / "whole.result", tmp_path / "broken.result")
+    assert raw_bytes.read(tmp_path / "whole") == raw_bytes.read(tmp_path / "broken")
+
+
+def test_the_judge_tells_two_different_runs_apart(tmp_path):
+    launch(tmp_path / "one", Setup())
+    launch(tmp_path / "other", Setup(accumulate=2))
+    one, other = raw_bytes.read(tmp_path / "one"), raw_bytes.read(tmp_path / "other")
+    assert all(
+        one[name] != other[name] for name in ("state/model/0.weight", "state/optimizer/state/0/exp_avg", "state/sum")
+    )

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import statekeep as sk
-from statekeep.storage import system
+from statekeep.storage.local import system
 from support import flip, python
 
 

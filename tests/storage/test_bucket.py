@@ -1,6 +1,5 @@
 import contextlib
 import json
-import os
 import threading
 import traceback
 
@@ -8,29 +7,12 @@ import numpy as np
 import pytest
 
 import statekeep as sk
-from statekeep.state import workers
-from statekeep.storage import bucket, locate
-from support import assert_same, module, needs, python
-from support.servers import BUCKET, Minio, program
+from statekeep.runtime import threads
+from statekeep.storage import bucket
+from statekeep.storage.locating import locate
+from support import assert_same, python
 
-module("obstore")
-needs(program("minio"), "MinIO (`make tools`)")
 pytestmark = pytest.mark.xdist_group("minio")
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Minio(tmp_path_factory.mktemp("minio")) as running:
-        yield running
-
-
-@pytest.fixture
-def url(server, monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in server.environment.items():
-        monkeypatch.setenv(name, value)
-    return f"{BUCKET}/{tmp_path.name}"
 
 
 def state(number, size=3_000_000):
@@ -81,7 +63,7 @@ def test_racing_writers_leave_one_whole_winner(overwrite, slash, url):
             sk.save(state(number, 1000), f"{url}/a{slash}", overwrite=overwrite)
             winners.append(number)
 
-    workers.for_each(range(5), write, 5)
+    threads.for_each(range(5), write, 5)
     found = sk.load(f"{url}/a")
     assert len(winners) == (5 if overwrite else 1)
     assert found["b"][0] in winners
@@ -97,7 +79,7 @@ def test_a_large_file_cannot_be_conditional_and_a_folder_can(url):
 
 
 def test_a_run_resumes_prunes_and_links_past_a_thousand_keys(url):
-    workers.for_each(range(1100), lambda n: locate(f"{url}/log-{n}").write_bytes(b""), 8)
+    threads.for_each(range(1100), lambda n: locate(f"{url}/log-{n}").write_bytes(b""), 8)
 
     def train(steps):
         current = {"frozen": np.ones(10_000), "n": 0}

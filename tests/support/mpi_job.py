@@ -8,6 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 import statekeep as sk
+from support import raw_bytes
 
 world, folder = MPI.COMM_WORLD, sys.argv[1]
 np.random.seed(world.rank)
@@ -18,6 +19,7 @@ with sk.Run(f"{folder}/run", state, every=2, group=world, writers=[0, 2]) as run
         state["own"].value += np.random.rand(2)
         if world.rank == 1 and [str(step)] == sys.argv[2:]:
             os.kill(os.getpid(), signal.SIGTERM)
+raw_bytes.write(state, f"{folder}.rank{world.rank}")
 
 sk.save(
     {"rank": np.array([world.rank])}, f"{folder}/net.bin.rank.{{rank}}", format="pickle", group=world, writers=[0, 2]

@@ -17,9 +17,15 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import statekeep as sk
-from statekeep.formats.native import commit, reader, shards
-from statekeep.storage import system
-from support import assert_same
+from statekeep.native import commit, file_reader, folder_writer
+from statekeep.storage.local import system
+from support import assert_same, raw_bytes
+
+if not hasattr(
+    torch.cpu.Stream, "record_event"
+):  # PyTorch 2.6's FSDP2 calls these, and only its GPU streams have them.
+    torch.cpu.Stream.record_event = lambda *_: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda *_: None
 
 
 def build(layout, seed=0):
@@ -99,8 +105,8 @@ def rules(folder):
     sk.save(state, folder / "one", group=WORLD, writers=[1])
     assert {"copied", "plain"} & set(entries_by_rank(folder / "one")[0]) == set()
 
-    blocks, read_block = [], reader.DataFile.read_block
-    reader.DataFile.read_block = lambda file, *args: (blocks.append(file.name), read_block(file, *args))
+    blocks, read_block = [], file_reader.DataFile.read_block
+    file_reader.DataFile.read_block = lambda file, *args: (blocks.append(file.name), read_block(file, *args))
     state["own"].value["n"] = None
     state["generator"].manual_seed(9)
     sk.restore(state, folder / "spread", group=WORLD)
@@ -131,8 +137,8 @@ def train(folder, layout, stop="", damage=""):
     data = torch.arange(48.0)[:, None].expand(48, 7) / 48
     loader = torch.utils.data.DataLoader(data, 4, sampler=torch.utils.data.DistributedSampler(data))
     if damage and RANK == 1:  # Only this rank sees it.
-        check = reader.DataFile.check
-        reader.DataFile.check = lambda file, name, block, digest: check(
+        check = file_reader.DataFile.check
+        file_reader.DataFile.check = lambda file, name, block, digest: check(
             file, name, block, digest[damage in file.name :]
         )
     every = timedelta(hours=1 - RANK % 2, microseconds=1)  # So only the odd ranks find a save due.
@@ -151,6 +157,7 @@ def train(folder, layout, stop="", damage=""):
                     run.wait()
                     os.kill(os.getpid(), getattr(signal, stop.split()[0]))
     sk.save(state, f"{folder}.result", group=WORLD)
+    raw_bytes.write(state, f"{folder}.rank{RANK}")
 
 
 def die(folder, victim, phase):
@@ -166,19 +173,19 @@ def die(folder, victim, phase):
     sk.save(state(1), folder, group=WORLD)
     dist.barrier()
     if int(victim) == RANK:
-        write = shards.ShardWriter.write
+        write = folder_writer.DataFileWriter.write
         if phase == "arrival":
             kill()
         elif phase == "late":
-            shards.ShardWriter.write = lambda *args: (time.sleep(3), write(*args))[1]
+            folder_writer.DataFileWriter.write = lambda *args: (time.sleep(3), write(*args))[1]
         elif phase == "writing":
             system.sync_file = kill
         elif phase == "written":
-            shards.ShardWriter.write = lambda *args: kill(write(*args))
+            folder_writer.DataFileWriter.write = lambda *args: kill(write(*args))
         elif phase == "commit":
             os.replace = kill
         else:
-            commit._settle = kill
+            commit._resolve_marker = kill
     try:
         sk.save(state(2), folder, group=WORLD, timeout=2)
     except sk.CheckpointError as error:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import statekeep as sk
+from support import raw_bytes
 
 EPOCHS, BATCHES = 3, 5
 
@@ -132,7 +133,7 @@ def train(folder, setup, stop_at, stop_signal):
                     run.save(run.step + 1)
                 validate(epoch)
             run.save()
-    sk.save({**state, "next": [random.random(), np.random.rand(), torch.rand(1)]}, f"{folder}.result")
+    raw_bytes.write({**state, "next": [random.random(), np.random.rand(), torch.rand(1)]}, folder)
 
 
 def launch(folder, setup, stop_at=None, stop_signal=signal.SIGKILL):

@@ -7,11 +7,13 @@ from typing import Any
 
 from statekeep.distributed.group import Group
 from statekeep.errors import UnsupportedValueError, printable
-from statekeep.frameworks.capture import capture
-from statekeep.state import tree as trees
-from statekeep.state.arrays import Array
-from statekeep.state.selection import Filter
-from statekeep.storage import Location, Place, locate
+from statekeep.objects.capture import capture
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.selection import NameFilter
+from statekeep.snapshot.tree import Snapshot
+from statekeep.storage.base import Place
+from statekeep.storage.locating import Location, locate
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
@@ -56,17 +58,22 @@ def copied_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     if not all(type(key) is str for key in metadata):
         raise UnsupportedValueError("The keys of metadata must be text.")
 
-    def plain(node: trees.Node) -> Any:
-        if type(node) is Array:
-            if node.shape:
-                raise UnsupportedValueError("metadata holds plain values. Put arrays in the state.")
-            return node.numpy().item()
-        if type(node) is not trees.Branch:
-            return trees.plain_value(node)
-        items = {key: plain(child) for key, child in node.items.items()}
-        return {"list": list, "tuple": tuple}[node.kind](items.values()) if node.kind in ("list", "tuple") else items
+    def as_value(leaf: trees.Node) -> Any:
+        if type(leaf) is not Array:
+            return trees.plain_value(leaf)
+        if leaf.shape:
+            raise UnsupportedValueError("metadata holds plain values. Put arrays in the state.")
+        return leaf.numpy().item()
 
-    return dict(plain(capture({"metadata": metadata}, Filter()).tree)["metadata"])
+    return dict(trees.to_containers(capture({"metadata": metadata}, NameFilter()).tree, as_value)["metadata"])
+
+
+def refuse_shards(snapshot: Snapshot) -> Snapshot:
+    """Without a group, this process must hold every array whole."""
+    for name, leaf in trees.leaves(snapshot.tree).items():
+        if type(leaf) is Array and leaf.shard is not None:
+            raise sharded_error(name)
+    return snapshot
 
 
 def sharded_error(name: str) -> UnsupportedValueError:

@@ -11,12 +11,13 @@ import typer
 import statekeep as sk
 from statekeep.cli import inspecting, output
 from statekeep.cli.output import counted, say
-from statekeep.formats import steps
-from statekeep.formats.native import folder as folders
 from statekeep.formats.opening import open_snapshot
-from statekeep.state import selection
-from statekeep.state import tree as trees
-from statekeep.storage import Path, locate
+from statekeep.native import folder as folders
+from statekeep.native import steps
+from statekeep.snapshot import selection
+from statekeep.snapshot import tree as trees
+from statekeep.storage.base import Path
+from statekeep.storage.locating import locate
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -61,11 +62,13 @@ def _key(file: pathlib.Path | None) -> bytes | None:
         raise ValueError("STATEKEEP_KEY_HEX must hold pairs of hex digits.") from None
 
 
-def _nbytes(source: str, key: bytes | None, root: str | None = None, keep: selection.Filter | None = None) -> int:
+def _nbytes(
+    source: str, key: bytes | None, root: str | None = None, name_filter: selection.NameFilter | None = None
+) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The work itself is about to give the same ones.
         with open_snapshot(locate(source), key=key) as snapshot:
-            return sum(array.nbytes for array in trees.arrays(selection.select(snapshot, root, keep).tree))
+            return sum(array.nbytes for array in trees.arrays(selection.select(snapshot, root, name_filter).tree))
 
 
 @app.command()
@@ -86,7 +89,7 @@ def inspect(
             and not folders.is_checkpoint(place, place.names())
         ):
             scan = steps.scan(place)
-            if scan.steps or scan.damaged or scan.set_aside:
+            if not scan.is_empty:
                 facts = inspecting.describe_run(place, scan)
                 output.print_json(facts) if as_json else inspecting.show_run(facts, everything=everything)
                 raise typer.Exit(output.DAMAGED_OR_DIFFERENT if scan.damaged else 0)
@@ -185,7 +188,7 @@ def convert(
             raise ValueError(f"--rename takes REGEX=NEW, and {bad[0]!r} has no =.")
         rules = {rule.rpartition("=")[0]: rule.rpartition("=")[2] for rule in rename or ()}
         with output.progress(
-            "Converting", lambda: _nbytes(source, key, root, selection.Filter(include or None, exclude))
+            "Converting", lambda: _nbytes(source, key, root, selection.NameFilter(include or None, exclude))
         ):
             sk.convert(
                 source,

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from statekeep.api.inspection import Checkpoint
+from statekeep.api.inspect import Checkpoint
 from statekeep.cli import outline, output
 from statekeep.cli.output import counted, say
 from statekeep.errors import printable
-from statekeep.formats import steps
-from statekeep.state import dtypes
-from statekeep.state import tree as trees
-from statekeep.state.arrays import Array
-from statekeep.state.tree import RUN_KEY, Snapshot
+from statekeep.native import steps
+from statekeep.native.steps import RUN_KEY
+from statekeep.snapshot import dtypes
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.tree import Snapshot
 
 _BARS = "▁▂▃▄▅▆▇█"
 _SPARK_WIDTH = 60
@@ -91,14 +92,14 @@ def show(facts: dict[str, Any], names: list[str], *, everything: bool) -> None:
             continue
         if (array := facts["arrays"].get(name)) is None:
             text = f"= {output.short(facts['values'][name])}"
-            entries[name] = outline.Entry(text, text)
+            entries[name] = outline.Leaf(text)
             continue
         text = f"{array['dtype']} {list(array['shape'])}"
         text += "".join(f"  {key} {array[key]:.4g}" for key in ("min", "max", "mean") if key in array)
         text += f"  NaN {array['nan']:,}" if "nan" in array else ""
         tied = array.get("tied_to")
         text += f"  tied to {tied}" if tied is not None else ""
-        entries[name] = outline.Entry(text, text, 0 if tied is not None else array["nbytes"])
+        entries[name] = outline.Leaf(text, 0 if tied is not None else array["nbytes"])
     rows = [(printable(label), text) for label, text in outline.lines(entries, fold=not everything)]
     width = min(60, max((len(label) for label, _ in rows), default=0))
     output.table([[(label.ljust(width), ""), (text, "cyan")] for label, text in rows])
@@ -106,15 +107,17 @@ def show(facts: dict[str, Any], names: list[str], *, everything: bool) -> None:
 
 def describe_run(folder: object, scan: steps.Scan) -> dict[str, Any]:
     best = next(iter(steps.ranked(scan.steps)), None)
-    rule = next((step._record for step in reversed(scan.steps) if step._record.metric), None)
+    metric, mode = steps.recorded_ranking(scan.steps) or (None, None)
     return {
         "source": str(folder),
         "format": "run",
-        "steps": [{"step": step.step, "path": step.path, "metrics": step.metrics} for step in scan.steps],
-        "latest": scan.steps[-1].step if scan.steps else None,
-        "best": best and best.step,
-        "metric": rule and rule.metric,
-        "mode": rule and rule.mode,
+        "steps": [
+            {"step": step.number, "path": step.place.for_users(), "metrics": step.metrics} for step in scan.steps
+        ],
+        "latest": scan.steps[-1].number if scan.steps else None,
+        "best": best and best.number,
+        "metric": metric,
+        "mode": mode,
         "damaged": [str(place) for place, _ in scan.damaged],
         "set_aside": [str(place) for place in scan.set_aside],
     }

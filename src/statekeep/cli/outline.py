@@ -10,16 +10,15 @@ _MOST_CHILDREN = 40
 
 
 @dataclasses.dataclass
-class Entry:
+class Leaf:
     text: str
-    pattern: str
-    """What must be equal for two entries to be folded into one."""
+    """It describes the entry. Two entries are folded into one only if their texts are equal."""
     nbytes: int = 0
 
 
 @dataclasses.dataclass
 class _Node:
-    entry: Entry | None = None
+    entry: Leaf | None = None
     children: "dict[str, _Node]" = dataclasses.field(default_factory=dict)
     nbytes: int = 0
     pattern: int = 0
@@ -29,10 +28,10 @@ class _Node:
             child.summarise()
         self.nbytes = sum(part.nbytes for part in (self.entry, *self.children.values()) if part)
         inner = frozenset((key, child.pattern) for key, child in self.children.items())
-        self.pattern = hash((self.entry and self.entry.pattern, inner))
+        self.pattern = hash((self.entry and self.entry.text, inner))
 
 
-def lines(entries: Mapping[str, Entry], *, fold: bool) -> Iterator[tuple[str, str]]:
+def lines(entries: Mapping[str, Leaf], *, fold: bool) -> Iterator[tuple[str, str]]:
     """Each line's label, with its guides, and its description."""
     root = _Node()
     for name, entry in entries.items():

@@ -11,7 +11,7 @@ from typing import Any
 import typer
 
 from statekeep.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, printable
-from statekeep.state import workers
+from statekeep.runtime.progress import watching
 
 DAMAGED_OR_DIFFERENT, CANNOT = 1, 2
 
@@ -136,5 +136,5 @@ def progress(label: str, total: Callable[[], int]) -> Iterator[None]:
     columns = (bars.TextColumn(label), bars.BarColumn(), bars.DownloadColumn(), bars.TimeRemainingColumn())
     with bars.Progress(*columns, console=console(stderr=True), transient=True) as bar:
         task = bar.add_task(label, total=nbytes)
-        with workers.watching(lambda count: bar.advance(task, count)):
+        with watching(lambda count: bar.advance(task, count)):
             yield

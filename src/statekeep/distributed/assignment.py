@@ -2,55 +2,46 @@
 
 from collections.abc import Collection, Sequence
 
+from statekeep.distributed.messages import NOT_WRITTEN, Offer
 from statekeep.errors import MismatchError, printable
-from statekeep.formats.native.manifest import PieceRecord
-from statekeep.state import boxes
-from statekeep.state.arrays import Array
-from statekeep.state.boxes import Box, Shape
-
-NOT_WRITTEN = -1
-
-
-def holdings(arrays: Sequence[Array]) -> tuple[list[Box | None], list[int]]:
-    """What a rank holds: its distinct boxes (None is a whole array), and which one each array has."""
-    table: dict[Box | None, int] = {}
-    numbers = [table.setdefault(array.shard, len(table)) for array in arrays]
-    return list(table), numbers
+from statekeep.native.manifest import PieceRecord
+from statekeep.snapshot import boxes
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.boxes import Box, Shape
 
 
 class Assignment:
-    """Arrays of one shape are cut alike, so the work on a row of boxes, one for each rank, is shared."""
+    """Each piece goes to the least loaded of the ranks that hold it, largest array first.
+
+    An array's row is the box that each rank holds of it. Arrays with one shape and one row share the work of checking.
+    """
 
     def __init__(
-        self,
-        arrays: Sequence[Array],
-        names: Sequence[str],
-        held: Sequence[tuple[Sequence[Sequence[Sequence[int]] | None], Sequence[int]]],
-        writers: Collection[int] | None,
+        self, arrays: Sequence[Array], names: Sequence[str], offers: Sequence[Offer], writers: Collection[int] | None
     ) -> None:
         table: dict[Box | None, int] = {}
         columns = []
-        for own, numbers in held:
-            found = [table.setdefault(box and Box(tuple(box[0]), tuple(box[1])), len(table)) for box in own]  # type: ignore[arg-type]
-            columns.append([found[number] for number in numbers])
+        for offer in offers:
+            numbers = [table.setdefault(box, len(table)) for box in offer.boxes]
+            columns.append([numbers[index] for index in offer.box_of])
         self._boxes = list(table)
         self._rows: list[tuple[int, ...]] = list(zip(*columns, strict=True))
         self._writers = writers
-        self.chosen = [bytearray(len(arrays)) for _ in held]
+        self.writes = [bytearray(len(arrays)) for _ in offers]
         """For each rank, 1 at each array that it writes its piece of."""
 
-        loads = [0] * len(held)
-        cuts: dict[tuple[Shape, tuple[int, ...]], list[tuple[int, list[int]]]] = {}
+        loads = [0] * len(offers)
+        known: dict[tuple[Shape, tuple[int, ...]], list[tuple[int, list[int]]]] = {}
         for index in sorted(range(len(arrays)), key=lambda i: -arrays[i].nbytes):
             array = arrays[index]
-            if (cut := cuts.get(key := (array.shape, self._rows[index]))) is None:
-                cut = cuts[key] = self._cut(*key, names[index])
-            for size, holders in cut:
+            if (pieces := known.get(key := (array.shape, self._rows[index]))) is None:
+                pieces = known[key] = self._pieces(*key, names[index])
+            for size, holders in pieces:
                 rank = holders[0] if len(holders) == 1 else min(holders, key=loads.__getitem__)
                 loads[rank] += size * array.dtype.itemsize
-                self.chosen[rank][index] = 1
+                self.writes[rank][index] = 1
 
-    def _cut(self, shape: Shape, row: tuple[int, ...], name: str) -> list[tuple[int, list[int]]]:
+    def _pieces(self, shape: Shape, row: tuple[int, ...], name: str) -> list[tuple[int, list[int]]]:
         """Each distinct piece's size, with the ranks that may write it."""
         holders: dict[Box, list[int]] = {}
         for rank, number in enumerate(row):

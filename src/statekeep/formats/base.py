@@ -1,16 +1,15 @@
-"""What a format's `read` and `write` are given."""
+"""A row of the table of formats, and what its functions are given."""
 
 import contextlib
 import dataclasses
-import struct
-import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
-import msgspec
-
-from statekeep.errors import CorruptCheckpointError, UnsupportedValueError, listing, printable
-from statekeep.storage import Place, Reader, Writer
+from statekeep.errors import UnsupportedValueError, listing
+from statekeep.native.destination import Destination
+from statekeep.snapshot.tree import Snapshot
+from statekeep.storage.base import Path, Place
+from statekeep.storage.files import Reader
 
 HEAD = 1024
 
@@ -26,6 +25,8 @@ class Source:
     verify: bool
     key: bytes | None
     resources: contextlib.ExitStack
+    open_part: Callable[[Place], Snapshot]
+    """Opens a file that this one refers to. It may be in any other format."""
     archive: Any = None
     """The zip directory, once one format has parsed it."""
 
@@ -35,39 +36,47 @@ class Source:
 
 
 @dataclasses.dataclass(frozen=True)
-class Destination:
-    place: Place
-    overwrite: bool = True
-    read_only: bool = False
-    compression: bool = False
-    shard_size: int | None = None
-
-    def create(self, place: Place | None = None) -> Writer:
-        return (place or self.place).create(overwrite=self.overwrite, read_only=self.read_only)
+class FolderSource:
+    folder: Path
+    names: list[str]
+    """What the folder holds."""
+    verify: bool
+    open_part: Callable[[Place], Snapshot]
+    """Opens one of the folder's files, in any format."""
 
 
-def damaged(where: str, problem: object) -> CorruptCheckpointError:
-    return CorruptCheckpointError(
-        f"{where} is damaged: {printable(problem)[:500].rstrip('.')}. Copy it again, or use an earlier checkpoint."
-    )
+class FileReader(Protocol):
+    """A module with these two functions."""
+
+    def recognises(self, source: Source) -> bool: ...
+
+    def read(self, source: Source) -> Snapshot:
+        """Lazy arrays. Check every declared size against the file, and raise a ValueError for damage."""
 
 
-def missing_shard(where: str, shard: str) -> CorruptCheckpointError:
-    return CorruptCheckpointError(
-        f"{where} needs the file {printable(shard)}, which is missing. "
-        "Copy the whole folder, or use an earlier checkpoint."
-    )
+@dataclasses.dataclass(frozen=True, eq=False)
+class Format:
+    """A format has whichever of these it needs. One with only a name and extensions is known, and refused by name."""
 
+    name: str
+    file_reader: FileReader | None = None
+    _: dataclasses.KW_ONLY
+    read_folder: Callable[[FolderSource], Snapshot | None] | None = None
+    """Returns None if the folder is not in this format."""
+    redirect: Callable[[Path, str | None], Path | None] | None = None
+    """Given a path that is no folder, and its `kind`: the path to open in its place, if it stands for another."""
+    has_unique_names: bool = False
+    """Whether its writer ensured that no two entries share a name, which spares checking it."""
 
-@contextlib.contextmanager
-def parsing(where: str) -> Iterator[None]:
-    """Report whatever trips a parser as damage. Parsers raise a plain ValueError that says what is wrong."""
-    try:
-        yield
-    except (ValueError, EOFError, zlib.error, msgspec.DecodeError) as error:
-        raise damaged(where, error) from error
-    except (LookupError, TypeError, ArithmeticError, AttributeError, RecursionError, struct.error) as error:
-        raise damaged(where, f"its structure is not what the format has ({error!r})") from error
+    write: Callable[[Snapshot, Destination], object] | None = None
+    write_sharded: Callable[[Snapshot, Destination], object] | None = None
+    """Used in place of `write` with `shard_size`."""
+    has_folder_checkpoints: bool = False
+    """Whether it can be written as a folder under a manifest, which is what several ranks need."""
+    extensions: tuple[str, ...] = ()
+    compresses: bool = False
+    metadata: tuple[str, ...] | type | None = None
+    """The keys that it can hold, or the type that the values of any keys must have."""
 
 
 def refuse(dest: Destination, format: str, problems: list[tuple[str, str]]) -> None:

@@ -1,12 +1,15 @@
-"""Say why a file that no format recognises cannot be read."""
+"""Say why a file or a folder that no format recognises cannot be read."""
 
-from statekeep.errors import CheckpointError, CorruptCheckpointError, FormatError
-from statekeep.formats.base import Source
+import errno
+
+from statekeep.errors import CheckpointError, CorruptCheckpointError, FormatError, listing
+from statekeep.formats.base import FolderSource, Source
+from statekeep.native.folder import DATA_FILE
 
 _TENSORFLOW_FOOTER = bytes.fromhex("57fb808b247547db")
 
 
-def explain(source: Source) -> CheckpointError:
+def explain_file(source: Source) -> CheckpointError:
     name, head, size = source.name, source.head, source.reader.size
     text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not size:
@@ -27,6 +30,18 @@ def explain(source: Source) -> CheckpointError:
     if size < 16:
         return CorruptCheckpointError(f"{name} has only {size} bytes: it is cut short, or is no checkpoint.")
     return FormatError(f"{name} is in no format that statekeep reads. It starts with {head[:16]!r}.")
+
+
+def explain_folder(source: FolderSource) -> Exception:
+    folder, names = source.folder, source.names
+    if any(map(DATA_FILE.fullmatch, names)) or all(name.startswith(".") for name in names):
+        return FileNotFoundError(errno.ENOENT, "No checkpoint has been completed in this folder", str(folder))
+    if "saved_model.pb" in names or any(name.endswith(".data-00000-of-00001") for name in names):
+        return FormatError(f"{folder} is a TensorFlow checkpoint, which statekeep does not read.")
+    return FormatError(
+        f"{folder} is a folder with no manifest, index or steps. Name a checkpoint in it:\n"
+        + listing([(name, "") for name in names], 8)
+    )
 
 
 def _other_format(source: Source) -> str | None:

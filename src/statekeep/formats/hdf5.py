@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from statekeep.errors import FormatError, printable, require
-from statekeep.formats import flat
-from statekeep.formats.base import Destination, Source, parsing
-from statekeep.formats.flat import Entry
-from statekeep.formats.pieces import check_expansion
-from statekeep.state import dtypes
-from statekeep.state import tree as trees
-from statekeep.state.arrays import Array, Piece, check_shape, read_by_boxes
-from statekeep.state.boxes import Box
-from statekeep.state.dtypes import NDArray
-from statekeep.state.memory import BLOCK
-from statekeep.state.tree import Branch, Node, Snapshot
+from statekeep.errors import FormatError, parsing, printable, require
+from statekeep.formats.base import Source
+from statekeep.formats.common import flat
+from statekeep.formats.common.flat import FlatValue
+from statekeep.formats.common.pieces import check_expansion
+from statekeep.native.destination import Destination
+from statekeep.runtime.buffers import BLOCK
+from statekeep.snapshot import dtypes
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array, Piece, check_shape, read_by_boxes
+from statekeep.snapshot.boxes import Box
+from statekeep.snapshot.dtypes import NDArray
+from statekeep.snapshot.tree import Branch, Node, Snapshot
 
 # Deflate, shuffle, Fletcher32, szip, n-bit, scale-offset and LZF. Any other would load a plug-in.
 _BUILT_IN_FILTERS = frozenset({1, 2, 3, 4, 5, 6, 32000})
@@ -102,7 +103,7 @@ class _DatasetPiece(Piece):
         self.box, self._dataset, self._dtype, self._where = None, dataset, dtype, where
 
     @property
-    def lane(self) -> object:
+    def read_queue(self) -> object:
         return _DatasetPiece  # h5py runs one call at a time anyway.
 
     def read_into(self, offset: int, out: memoryview) -> None:
@@ -120,7 +121,7 @@ def _as_caffe(items: dict[str, Node]) -> Branch | None:
     def blobs(node: Node) -> Branch | None:
         if type(node) is not Branch or not all(key.isdecimal() and type(a) is Array for key, a in node.items.items()):
             return None
-        return Branch("list", {}).holding({int(key): node.items[key] for key in sorted(node.items, key=int)})
+        return Branch("list", {}).with_items({int(key): node.items[key] for key in sorted(node.items, key=int)})
 
     if {"iter", "history"} <= items.keys() <= {"iter", "history", "learned_net", "current_step"}:
         counters = {key: items[key] for key in ("iter", "current_step") if key in items}
@@ -141,7 +142,7 @@ def write(snapshot: Snapshot, dest: Destination) -> None:
     h5py = require("h5py", extra="hdf5", purpose=f"Writing {dest.place} as HDF5")
     names = trees.leaves(snapshot.tree)
 
-    def fit(name: str, entry: Entry) -> Entry:
+    def fit(name: str, entry: FlatValue) -> FlatValue:
         parts = name.split("/")
         if "\0" in name or {"", "."} & set(parts) or any("/".join(parts[:n]) in names for n in range(1, len(parts))):
             raise ValueError("a name that is not an HDF5 path; use rename")
@@ -170,6 +171,6 @@ def _write_array(file: Any, name: str, array: Array, compress: bool) -> None:
     whole, low = Box.whole(array.shape), 0
     for block in array.blocks():
         high = low + len(block) // array.dtype.itemsize
-        for box, at in whole.split_run(low, high):
+        for box, at in whole.split_range(low, high):
             dataset[box.index_in(whole)] = np.ndarray(box.shape, array.dtype, block, at * array.dtype.itemsize)
         low = high

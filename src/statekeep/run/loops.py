@@ -1,218 +1,219 @@
-"""A run's counters and loops, and finding the way back to where a step was saved.
-
-A resumed program runs again from its top. Each loop has an address: (epochs finished, whether it is inside an
-epoch, its number there). Loops before the saved address get an empty pass, and the one at it goes on.
-"""
+"""A run's loops: they count, give each loop its address, and pass a save point between any two items."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+import enum
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from statekeep.adapters import table as adapters
+from statekeep.adapters.gradients import Gradients
 from statekeep.errors import warn
-from statekeep.frameworks import generators
-from statekeep.run.loader import Resumable
-from statekeep.run.saver import Resumed, Saver
+from statekeep.run.loader import rest_of_pass
+from statekeep.run.passes import Passes, Start
+from statekeep.run.record import START, LoopAddress, Progress, RankRecord, Resumed
+from statekeep.run.replay import Phase, Replay
+from statekeep.run.save_points import SavePoints
 from statekeep.run.schedule import Schedule
+from statekeep.run.signals import StopSignals
+from statekeep.run.step_checkpointer import StepCheckpointer
 
 T = TypeVar("T")
 
-_LOADERS_KEPT = 4
 
+class _Where(enum.Enum):
+    """Where the program is, as far as the run's loops can see."""
 
-@dataclasses.dataclass
-class Counters:
-    step: int = 0
-    epoch: int = 0
-    passes: int = 0
-    """Passes begun over any loader: the next one's number."""
-    address: tuple[int, int, int] = (0, 0, 0)
+    OUTSIDE = enum.auto()
+    IN_EPOCH = enum.auto()
+    """In an epoch's body, and in no item."""
+    IN_ITEM = enum.auto()
+    """In an item that is not finished. It may have been left by `break`, if the epoch around it goes on."""
+    LEFT_ITEM = enum.auto()
+    """A `break` or an exception has left an item unfinished, and every loop with it."""
 
 
 class Loops:
     def __init__(
-        self, saver: Saver, schedule: Schedule, resumed: Resumed | None, save_point: Callable[[bool], None]
+        self,
+        checkpointer: StepCheckpointer,
+        schedule: Schedule,
+        gradients: Gradients,
+        signals: StopSignals,
+        resumed: Resumed | None,
     ) -> None:
-        self._saver, self._schedule, self._save_point = saver, schedule, save_point
-        self.counters = Counters(**resumed.counters) if resumed else Counters()
-        self._goal, self.counters.address = self.counters.address, (0, 0, 0)
-        self._resumed = resumed
-        """None once the program is back where the step was saved."""
-        self._baseline: dict[str, int] | None = None
-        # In an epoch loop of the program's own, code that is replayed may come before the run's first loop.
-        self._at_entry = (
-            saver.fingerprints() if resumed and resumed.own["loader"] and not self._goal[1] and self._goal[2] else None
-        )
-        self._skipped = False
-        self._loaders: dict[int, Resumable[Any]] = {}
-        self._loader: Resumable[Any] | None = None
-        self._loader_state = resumed.own["loader"] if resumed else None
-        self._loader_address = tuple(resumed.own["loader_address"]) if resumed else ()
-        self._seeds = resumed.own["seeds"] if resumed else None
+        self._schedule, self._gradients = schedule, gradients
+        self._save_points = SavePoints(checkpointer, schedule, gradients, signals, resumed)
+        self._replay = Replay(checkpointer, schedule, gradients, resumed)
+        self._passes = Passes(checkpointer.group, resumed.rank_record if resumed else None)
+        self._progress = dataclasses.replace(resumed.progress, address=START) if resumed else Progress()
         self._epoch_generators: dict[str, Any] | None = None
-        self.depth = 0
+        self._depth = 0
         """How many of the run's loops the program is in."""
-        self.in_item = False
-        """Stays set when the program leaves a loop by `break` or an exception."""
-        self.numbered = False
-        """Whether the program gave this epoch's step number itself."""
-        if resumed:
-            self._put_back(resumed)
+        self._item_is_unfinished = False
+        self._step_was_given = False
+        """Whether the program has set this epoch's step number itself."""
 
     @property
-    def is_replaying(self) -> bool:
-        return self._resumed is not None and (self._baseline is not None or self._skipped)
+    def step(self) -> int:
+        return self._progress.step
 
-    def own_state(self) -> dict[str, Any]:
-        """What differs between ranks."""
-        return {
-            "generators": generators.global_states(),
-            "epoch_generators": self._epoch_generators if self.counters.address[1] else None,
-            "gradients": self._schedule.gradients.state(),
-            "seeds": self._seeds,
-            "loader": self._loader.state_dict() if self._loader else self._loader_state,
-            "loader_address": self._loader_address,
-        }
+    @property
+    def _where(self) -> _Where:
+        if self._item_is_unfinished:
+            return _Where.IN_ITEM if self._depth else _Where.LEFT_ITEM
+        return _Where.IN_EPOCH if self._depth else _Where.OUTSIDE
 
-    def _put_back(self, resumed: Resumed) -> None:
-        group = self._saver.group
-        if group.rank < resumed.saved_ranks:
-            generators.set_global_states(resumed.own["generators"])
-        self._schedule.gradients.load(resumed.own["gradients"], pending=resumed.saved_ranks == group.size)
-
-    def _replay(self) -> None:
-        """Code that ran before the save is about to run again."""
-        if self._resumed and self._baseline is None:
-            self._baseline = self._saver.fingerprints()
-
-    def _arrive(self) -> None:
-        resumed, self._resumed = self._resumed, None
-        if resumed is None:
-            return
-        if self._baseline is not None:
-            self._schedule.metrics = None
-            # Such code may have stepped a scheduler or zeroed a running sum a second time.
-            self._saver.undo_changes(resumed.name, self._baseline)
-        self._put_back(resumed)
-        self._schedule.gradients.begin_item()
-
-    def leave_replay(self) -> None:
-        """The program saves by hand, so what it holds now is what counts."""
-        self._resumed = None
-
-    def warn_if_lost(self) -> None:
-        if self._resumed and self._skipped:
-            warn(
-                "The run skipped its loops and never reached the one that it was saved in. "
-                "A resumed program must run the same loops from the start; run.epochs does the skipping."
-            )
+    # The loops.
 
     def epochs(self, count: int) -> Iterator[int]:
-        counters = self.counters
-        if self.depth:
+        progress, replay = self._progress, self._replay
+        if self._depth:
             raise RuntimeError("run.epochs must be the outermost of the run's loops.")
-        counters.address = (min(count, counters.epoch), 0, 0)
-        if counters.epoch >= count:
-            self._arrive() if counters.address == self._goal else self._replay()
-        while counters.epoch < count:
-            if self._resumed and self._goal[1]:
-                if self._saver.group.rank < self._resumed.saved_ranks:
-                    generators.set_global_states(self._resumed.own["epoch_generators"])
-                self._replay()
+        progress.address = LoopAddress(min(count, progress.epoch))
+        if progress.epoch >= count:
+            replay.arrive() if progress.address == replay.goal else replay.skip_loop(is_one_pass=False)
+        while progress.epoch < count:
+            if replay.phase is not Phase.LIVE and replay.goal.in_epoch:
+                replay.begin_epoch_again()
             else:
-                self._arrive()
-            self._epoch_generators = generators.global_states()
-            counters.address, self.numbered, self.in_item = (counters.epoch, 1, 0), False, False
-            yield from self._hand_out(counters.epoch)
-            self._arrive()
-            self.finish_epoch()
-            self._save_point(counters.epoch >= count)
+                replay.arrive()
+            self._epoch_generators = adapters.generator_states()
+            progress.address = LoopAddress(progress.epoch, in_epoch=True)
+            self._step_was_given = self._item_is_unfinished = False
+            yield from self._hand_out(progress.epoch)
+            replay.arrive()
+            self._finish_epoch()
+            self._save_point(must_save=progress.epoch >= count)
 
-    def finish_epoch(self) -> None:
-        counters = self.counters
-        if not counters.address[2] and not self.numbered:  # With no loop inside, the epoch is the item.
-            self.finish_item()
-        counters.epoch += 1
-        counters.address, self.in_item = (counters.epoch, 0, 0), False
+    def steps(self, count: int) -> Iterator[int]:
+        if self._enter_loop(count) and self.step < count:
+            yield from self._items(range(self.step, count), count)
 
-    def finish_item(self) -> None:
-        self.counters.step += 1
-        self.in_item = False
-        self._schedule.stepped(self.counters.step)
+    def batches(self, source: Iterable[T], until: int | None) -> Iterator[T]:
+        progress = self._progress
+        saved_at = None if self._replay.phase is Phase.LIVE else self._replay.goal
+        if not self._enter_loop(until):
+            return
+        loader, start = self._passes.begin_loop(source, progress, spans_passes=until is not None, saved_at=saved_at)
 
-    def _hand_out(self, item: T) -> Iterator[T]:
-        self.depth += 1
-        try:
-            yield item
-        finally:
-            self.depth -= 1
+        def one_pass(start: Start) -> Iterator[T]:
+            if start is not Start.REST_OF_PASS:
+                loader.epoch, loader.position = progress.passes, 0
+            progress.passes = loader.epoch + 1
+            return self._items(rest_of_pass(loader), until)
 
-    def _enter(self, until: int | None) -> bool:
-        """Give a loop its address. False if it had ended before the step was saved."""
-        counters = self.counters
-        epoch, inside, number = counters.address
-        if self.depth > inside:
+        if until is None:
+            before = progress.step
+            if start is not Start.AFTER_PASS:
+                yield from one_pass(start)
+            if not self._depth and progress.step > before:  # An outermost loop leaves a final checkpoint.
+                self._save_point(must_save=True)
+            return
+        while (before := progress.step) < until:
+            yield from one_pass(start)
+            if progress.step == before and start is not Start.REST_OF_PASS:
+                raise ValueError(f"The loader gave no batch, so step {until} cannot be reached.")
+            start = Start.NEW_PASS
+
+    def _enter_loop(self, until: int | None) -> bool:
+        """Give a `batches` or `steps` loop its address. False if it had ended before the step was saved."""
+        progress, replay = self._progress, self._replay
+        if self._depth > progress.address.in_epoch:
             raise RuntimeError("run.batches and run.steps count steps, so one cannot run inside another.")
-        counters.address, self.in_item = (epoch, inside, number + 1), False
-        if self._resumed and until is None and not inside:
-            self._baseline = self._baseline or self._at_entry
-        if self._resumed and counters.address < self._goal and (until is None or until <= counters.step):
-            self._skipped |= until is None
-            self._replay()
+        progress.address, self._item_is_unfinished = progress.address.next_loop(), False
+        is_one_pass = until is None
+        if is_one_pass and not progress.address.in_epoch:
+            replay.begin_as_of_entering()
+        has_nothing_left = until is None or until <= progress.step
+        if replay.phase is not Phase.LIVE and progress.address < replay.goal and has_nothing_left:
+            replay.skip_loop(is_one_pass=is_one_pass)
             return False
-        self._arrive()
+        replay.arrive()
         return True
 
     def _items(self, items: Iterable[T], until: int | None) -> Iterator[T]:
-        self._save_point(False)
+        self._save_point()
         for item in items:
-            self.in_item = True
+            self._item_is_unfinished = True
             yield from self._hand_out(item)
-            self.finish_item()
-            ended = until is not None and self.counters.step >= until
-            self._save_point(ended and not self.depth)
-            if ended:
+            self._finish_item()
+            has_ended = until is not None and self.step >= until
+            self._save_point(must_save=has_ended and not self._depth)
+            if has_ended:
                 return
 
-    def steps(self, count: int) -> Iterator[int]:
-        if self._enter(count) and self.counters.step < count:
-            yield from self._items(range(self.counters.step, count), count)
+    def _hand_out(self, item: T) -> Iterator[T]:
+        self._depth += 1
+        try:
+            yield item
+        finally:
+            self._depth -= 1
 
-    def batches(self, source: Iterable[T], until: int | None) -> Iterator[T]:
-        counters, resuming = self.counters, self._resumed is not None
-        if not self._enter(until):
+    def _finish_item(self) -> None:
+        self._progress.step += 1
+        self._item_is_unfinished = False
+        self._schedule.note_step(self._progress.step)
+
+    def _finish_epoch(self) -> None:
+        progress = self._progress
+        if not progress.address.loop and not self._step_was_given:  # With no loop inside, the epoch is the item.
+            self._finish_item()
+        progress.epoch += 1
+        progress.address, self._item_is_unfinished = LoopAddress(progress.epoch), False
+
+    # Saving.
+
+    def _save_point(self, *, must_save: bool = False) -> None:
+        self._save_points.reach(self._progress, self._rank_record, must_save=must_save)
+
+    def _rank_record(self) -> RankRecord:
+        return RankRecord(
+            generators=adapters.generator_states(),
+            epoch_generators=self._epoch_generators if self._progress.address.in_epoch else None,
+            gradients=self._gradients.state(),
+            seeds=self._passes.seeds,
+            loader=self._passes.loader_state(),
+            loader_address=self._passes.address,
+        )
+
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        self._schedule.request(metrics)
+
+    def save(self, step: int | None, metrics: Mapping[str, Any]) -> None:
+        """Save now if the program is in none of the loops, and otherwise at the next save point."""
+        where = self._where
+        if where is _Where.IN_ITEM:
+            if step not in (None, self.step, self.step + 1):
+                raise ValueError(f"The run's own loop counts the steps and is at {self.step}, so leave step out.")
+        elif where is _Where.LEFT_ITEM and sys.exc_info()[1] is not None:
+            warn("An exception left the step half done, so it is not saved.")
             return
-        previous, loader = self._loader, self._wrapped(source)
-        here, state = counters.address, self._loader_state
-        going_on = until is not None and loader is previous and loader.position > 0
-        if state is not None:
-            going_on = resuming and self._loader_address == self._goal and (here == self._goal or until is not None)
-            if going_on or here[1:] == self._loader_address[1:]:  # A dataset may keep state between epochs.
-                loader.load_state_dict(state if going_on else {**state, "position": 0})
-        self._loader, self._loader_state, self._loader_address = loader, None, here
-        if going_on and state is not None and state["epoch"] == counters.passes:  # Saved after the pass ended.
-            if until is None:
-                return
-            going_on = False
-        while until is None or counters.step < until:
-            if not going_on:
-                loader.epoch, loader.position = counters.passes, 0
-            counters.passes = loader.epoch + 1
-            before = counters.step
-            yield from self._items(loader._rest(), until)
-            if until is None:
-                break
-            if counters.step == before and not going_on:
-                raise ValueError(f"The loader gave no batch, so step {until} cannot be reached.")
-            going_on = False
-        if until is None and not self.depth and counters.step > before:
-            self._save_point(True)
+        elif step is not None:
+            self._progress.step, self._step_was_given = step, True
+        self._schedule.request(metrics)
+        if where in (_Where.OUTSIDE, _Where.LEFT_ITEM) and self._replay.phase is not Phase.REPLAYING:
+            self._replay.abandon()
+            self._save_point(must_save=True)
 
-    def _wrapped(self, source: Iterable[T]) -> Resumable[T]:
-        """The same wrapper for the same loader, so that persistent workers persist."""
-        if isinstance(source, Resumable):
-            return source
-        group = self._saver.group
-        loader = self._loaders.pop(id(source), None) or Resumable(source, self._seeds, (group.rank, group.size))
-        self._seeds = loader._seeds or self._seeds
-        self._loaders = {**dict(list(self._loaders.items())[1 - _LOADERS_KEPT :]), id(source): loader}
-        return loader
+    def leave(self) -> int:
+        """Save what the program has reported since the last save. Returns the signal that any rank has got, or 0."""
+        progress = self._progress
+        has_reported = self._schedule.requested is not None and self._replay.phase is not Phase.REPLAYING
+        has_reported, signal = self._save_points.agree_on_leaving(has_reported)
+        if not has_reported:
+            return signal
+        if not self._item_is_unfinished and progress.address != START and self._save_points.is_saved(progress):
+            # A rerun repeats the code after the last loop, so the state must stay as that loop left it.
+            self._save_points.add_requested_metrics(progress.step)
+            return signal
+        # The program reported and then left its loops, as early stopping does.
+        if self._item_is_unfinished:
+            self._finish_item()
+        if progress.address.in_epoch:
+            self._finish_epoch()
+        self._save_points.save_now(progress, self._rank_record)
+        return signal
+
+    def warn_if_never_resumed(self) -> None:
+        self._replay.warn_if_never_arrived()

@@ -4,21 +4,36 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal
 
-from statekeep.formats.steps import Step, ranked
+from statekeep.native.steps import StoredStep, ranked
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Keep:
-    """A step survives if any rule keeps it, and the latest always does. With no rule, every step does."""
+    """Which of a run's steps survive. A step survives if any rule keeps it, and the latest always does.
+
+    With no rule, every step survives.
+
+    Args:
+        last: Keep this many of the newest steps.
+        best: Keep this many of the best steps, by `metric`.
+        metric: The name of a metric that the program reports. It also decides `run.best`.
+        mode: `"min"` if a lower value of the metric is better, and `"max"` if a higher one is.
+        every: Keep each saved step whose number is a multiple of this.
+
+    Raises:
+        ValueError: A count is not a whole number, `mode` is unknown, or `best` has no `metric`.
+
+    Example:
+        ```python
+        keep = sk.Keep(last=3, best=1, metric="val_loss", every=10_000)
+        ```
+    """
 
     last: int | None = None
-    """The newest this many."""
     best: int | None = None
-    """The best this many by `metric`."""
     metric: str | None = None
     mode: Literal["min", "max"] = "min"
     every: int | None = None
-    """Each step that is a multiple of this."""
 
     def __post_init__(self) -> None:
         for name, least in (("last", 0), ("best", 0), ("every", 1)):
@@ -31,7 +46,7 @@ class Keep:
             raise ValueError('Keep\'s best needs a metric to rank by, such as metric="val_loss".')
 
 
-def to_prune(keep: Keep, steps: Sequence[Step]) -> list[Step]:
+def to_prune(keep: Keep, steps: Sequence[StoredStep]) -> list[StoredStep]:
     """`steps` is oldest first."""
     if keep.last is None and keep.best is None and keep.every is None:
         return []
@@ -39,5 +54,5 @@ def to_prune(keep: Keep, steps: Sequence[Step]) -> list[Step]:
         *steps[-(keep.last or 1) :],
         *(ranked(steps, keep.metric, keep.mode)[: keep.best] if keep.best else ()),
     ]
-    numbers = {step.step for step in kept}
-    return [step for step in steps if step.step not in numbers and not (keep.every and step.step % keep.every == 0)]
+    numbers = {step.number for step in kept}
+    return [step for step in steps if step.number not in numbers and not (keep.every and step.number % keep.every == 0)]

@@ -1,35 +1,82 @@
-"""`Run`."""
+"""`Run`: the public face of a checkpointer and the loops above it."""
 
 import contextlib
-import dataclasses
+import functools
 import signal
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
+from statekeep.adapters import table as adapters
 from statekeep.api import options
-from statekeep.distributed.group import Group, default_group
+from statekeep.distributed.group import Group
+from statekeep.distributed.transports.table import default_group
 from statekeep.errors import printable, warn
-from statekeep.formats import steps as scanning
-from statekeep.formats.steps import Step
+from statekeep.native import steps as stored_steps
+from statekeep.native.steps import StoredStep
+from statekeep.objects.capture import stateful_objects
 from statekeep.run.history import History, check_template
-from statekeep.run.loops import Counters, Loops
+from statekeep.run.loops import Loops
+from statekeep.run.record import Resumed
 from statekeep.run.retention import Keep
-from statekeep.run.saver import Resumed, Saver
 from statekeep.run.schedule import Schedule, check_interval
 from statekeep.run.signals import StopSignals
-from statekeep.state.selection import Filter, Patterns
-from statekeep.storage import Location, as_path, locate
+from statekeep.run.step import Step, public_step
+from statekeep.run.step_checkpointer import StepCheckpointer
+from statekeep.snapshot.selection import NameFilter, Patterns
+from statekeep.storage.base import as_path
+from statekeep.storage.locating import Location, locate
 
 T = TypeVar("T")
 
 
-class Run:
-    """A training run's checkpoints, in a folder of steps.
+class _Parts(NamedTuple):
+    """What entering a run sets up."""
 
-    Constructing touches nothing. Entering locks the folder and resumes. Leaving waits for the last write and
-    raises its error. `group` defaults to PyTorch's default process group; False keeps the run to this process.
+    history: History
+    checkpointer: StepCheckpointer
+    loops: Loops
+
+
+class Run:
+    """A training run whose checkpoints are steps in a folder. Started again after a kill, it goes on exactly.
+
+    Constructing one touches nothing. Entering it locks the folder and resumes, if there is a step to resume from.
+    Leaving it waits for the last write, and raises that write's error.
+
+    Args:
+        folder: A path or a URL, which holds this run's steps and no other's.
+        state: A dict of all that training changes, or a model. It is filled in place on resuming.
+        every: How often to save, as a number of steps or a `timedelta`. By default only when asked, and at the end.
+        keep: Which steps survive. By default all do.
+        resume: The step to resume from: `"latest"`, `"best"` or a number. False refuses a folder that has steps.
+        name: The name of a step's folder. It may use `{step}`, and `{epoch}` for the epochs finished.
+        background: Write each step from a copy, while training goes on.
+        signals: On one of these, save at the next save point and exit with 128 plus its number.
+        exclude: Leave out the entries whose names match this shell glob, or one of these.
+        compression: Compress the steps, losslessly.
+        link_unchanged: Link arrays that have not changed since the last step, and do not write them again.
+        group: A torch process group or an mpi4py communicator, whose every rank must enter the run. By default it is
+            PyTorch's default group, if there is one. False keeps the run to this process.
+        writers: The ranks that may write the arrays which several ranks hold.
+        timeout: How long to wait for the other ranks. The default is 600 seconds.
+
+    Raises:
+        ValueError: An argument is not valid.
+        CheckpointError: On entering, if another job is using the folder, or `resume` names no step.
+        CorruptCheckpointError: On entering, if the folder has steps and none of them loads.
+        MismatchError: On entering, if the step does not fit `state`.
+        UnsupportedValueError: On entering, if `state` holds something that cannot be saved.
+
+    Example:
+        ```python
+        state = {"model": model, "optimizer": optimizer}
+        with sk.Run("runs/a", state, every=500, keep=sk.Keep(last=3)) as run:
+            for epoch in run.epochs(10):
+                for batch in run.batches(loader):
+                    train(batch)
+                run.report(val_loss=validate())
+        ```
     """
 
     def __init__(
@@ -59,155 +106,203 @@ class Run:
         self._every, self._keep, self._name = every, keep or Keep(), name
         self._resume = "latest" if resume is True else resume
         self._signals = StopSignals(signals)
-        self._filter = Filter(exclude=exclude)
-        self._writing = (background, compression, link_unchanged)
         self._group, self._writers, self._timeout = group, writers, timeout
+        self._make_checkpointer = functools.partial(
+            StepCheckpointer,
+            name_filter=NameFilter(exclude=exclude),
+            background=background,
+            compression=compression,
+            link_unchanged=link_unchanged,
+        )
+        self._parts: _Parts | None = None
+        """They stay after leaving, so that `step` does."""
         self._resources: contextlib.ExitStack | None = None
-        self._loops: Loops | None = None
+        """Set while the run is entered."""
 
     def __enter__(self) -> "Run":
         if self._resources is not None:
             raise RuntimeError("This run has been entered already.")
-        given = default_group() if self._group is None else None if self._group is False else self._group
-        group = Group.of(given, self._timeout)
-        if self._writing[0]:
-            group.check_threads()
+        given = default_group() if self._group is None else self._group
+        group = Group.of(None if given is False else given, self._timeout)
         history = History(self._folder, self._name, self._keep)
-        writers = options.writer_ranks(self._writers, group)
-        saver = self._saver = Saver(self._folder, self._state, group, history, self._filter, writers, *self._writing)
+        checkpointer = self._make_checkpointer(
+            history, self._state, group, writers=options.writer_ranks(self._writers, group)
+        )
         with contextlib.ExitStack() as resources:
             resources.enter_context(self._signals.catching())
-            group.by_leader("lock the run's folder", lambda: history.lock(resources))
-            resumed = saver.resume(self._resume)
-            if resumed is None:
-                saver.check_state()
-            elif group.rank == 0:
+            resumed = checkpointer.open(self._resume, resources)
+            if resumed is not None and group.rank == 0:
                 _warn_if_inexact(resumed, group)
-            self._schedule = Schedule(self._every, group, self._state)
-            resources.callback(self._schedule.gradients.close)
-            resources.callback(saver.close)
-            self._loops = Loops(saver, self._schedule, resumed, self._save_point)
-            self._saved_at = Counters(**resumed.counters) if resumed else None
-            self._resources = resources.pop_all()
+            gradients = adapters.watch_gradients(lambda: stateful_objects(self._state))
+            resources.callback(gradients.close)
+            loops = Loops(checkpointer, Schedule(self._every), gradients, self._signals, resumed)
+            self._parts, self._resources = _Parts(history, checkpointer, loops), resources.pop_all()
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        loops, stop = self._entered(), None
-        assert self._resources is not None
+        parts, resources = self._entered(), self._resources
+        assert resources is not None
         try:
-            with self._resources:
-                if error is None:
-                    stop = self._leave(loops)
+            with resources:
+                if error is not None:
+                    return
+                stop_signal = parts.loops.leave()
         finally:
             self._resources = None
-        if error is None:
-            loops.warn_if_lost()
-            self._saver.history.flag_unreported()
-            if stop := stop or self._signals.received:
-                raise SystemExit(128 + stop)
+        parts.loops.warn_if_never_resumed()
+        parts.history.warn_if_metric_is_unreported()
+        if received := stop_signal or self._signals.received:
+            raise SystemExit(128 + received)
 
-    def _leave(self, loops: Loops) -> int | None:
-        reported = self._schedule.metrics is not None and not loops.is_replaying
-        asked, stop = self._saver.group.maximum(reported, self._signals.received or 0)
-        after_loops = not loops.in_item and loops.counters.address != (0, 0, 0)
-        if asked and after_loops and self._saved_at == loops.counters:
-            # A rerun repeats the code after the last loop, so the state must stay as that loop left it.
-            self._saver.add_metrics(self.step, self._schedule.metrics or {})
-        elif asked:  # The program reported and then left its loops, as early stopping does.
-            if loops.in_item:
-                loops.finish_item()
-            if loops.counters.address[1]:
-                loops.finish_epoch()
-            self._schedule.allows(forced=True)
-            self._save(loops)
-        return stop
-
-    def _entered(self) -> Loops:
-        if self._resources is None or self._loops is None:
+    def _entered(self) -> _Parts:
+        if self._resources is None or self._parts is None:
             raise RuntimeError("Enter the run first: `with Run(...) as run:`.")
-        return self._loops
+        return self._parts
 
     @property
     def step(self) -> int:
-        """The number of loop items finished (not optimizer updates): 0 on a fresh start."""
-        return self._loops.counters.step if self._loops else 0
+        """How many loop items are finished, which is 0 on a fresh start. It does not count optimizer updates."""
+        return self._parts.loops.step if self._parts else 0
 
     def epochs(self, n: int) -> Iterator[int]:
-        """The epochs below `n` that are not finished yet."""
-        return self._entered().epochs(n)
+        """Loop over the epochs that are not finished yet. An epoch with none of the run's loops inside is one step.
+
+        Args:
+            n: How many epochs the whole run has.
+
+        Raises:
+            RuntimeError: The run has not been entered, or this is inside another of its loops.
+
+        Example:
+            ```python
+            with sk.Run("runs/epochs", {"model": model}, every=1) as run:
+                for epoch in run.epochs(3):
+                    validate()
+            ```
+        """
+        return self._entered().loops.epochs(n)
 
     def batches(self, loader: Iterable[T], until: int | None = None) -> Iterator[T]:
-        """The rest of one pass over `loader`; with `until`, as many passes as it takes to reach that step."""
-        return self._entered().batches(loader, until)
+        """Loop over one pass of a loader, or over the rest of the pass that was under way. Each batch is one step.
+
+        Args:
+            loader: A `DataLoader`, a sequence or any iterable. The run seeds its order and its augmentation.
+            until: Make as many passes as it takes to reach this step, and stop there.
+
+        Raises:
+            MismatchError: The step was saved in mid-epoch, and the loader's length or batch size has changed.
+            ValueError: With `until`, the loader gives no batch.
+            RuntimeError: The run has not been entered, or this is inside `batches` or `steps`.
+
+        Example:
+            ```python
+            with sk.Run("runs/batches", {"model": model, "optimizer": optimizer}) as run:
+                for batch in run.batches(loader, until=5):
+                    train(batch)
+            ```
+        """
+        return self._entered().loops.batches(loader, until)
 
     def steps(self, n: int) -> Iterator[int]:
-        """`range(run.step, n)`, for a loop without a loader."""
-        return self._entered().steps(n)
+        """Loop over `range(run.step, n)`, for training that has no loader.
+
+        Args:
+            n: The step to stop at.
+
+        Raises:
+            RuntimeError: The run has not been entered, or this is inside `batches` or `steps`.
+
+        Example:
+            ```python
+            with sk.Run("runs/steps", {"model": model, "optimizer": optimizer}) as run:
+                for step in run.steps(5):
+                    train(torch.randn(2, 4))
+            ```
+        """
+        return self._entered().loops.steps(n)
 
     def report(self, **metrics: Any) -> None:
-        """Ask for a checkpoint with these metrics at the next save point."""
-        self._entered()
-        self._schedule.ask(metrics)
+        """Ask for a checkpoint with these metrics, at the next save point.
+
+        Args:
+            **metrics: Numbers, or arrays of one number. `Keep` and `run.best` rank the steps by one of them.
+
+        Raises:
+            TypeError: A metric is not one number.
+            RuntimeError: The run has not been entered.
+
+        Example:
+            ```python
+            with sk.Run("runs/report", {"model": model}, keep=sk.Keep(best=1, metric="loss")) as run:
+                for epoch in run.epochs(3):
+                    run.report(loss=validate())
+            ```
+        """
+        self._entered().loops.report(metrics)
 
     def save(self, step: int | None = None, metrics: Mapping[str, Any] | None = None) -> None:
-        """Save now, for a loop of your own; `step` is how many items are finished, and becomes `run.step`.
+        """Save now, for a loop of your own. Inside one of the run's loops, it saves at the next save point.
 
-        Inside one of the run's loops the item is not finished yet, so this saves at the next save point.
+        Args:
+            step: How many items are finished. It becomes `run.step`. Leave it out inside the run's loops.
+            metrics: As for `report`.
+
+        Raises:
+            ValueError: `step` is not a whole number from 0 up, or differs from the count of the run's own loop.
+            TypeError: A metric is not one number.
+            OSError: This write, or the last one, failed.
+            RuntimeError: The run has not been entered.
+
+        Example:
+            ```python
+            with sk.Run("runs/own", {"model": model, "optimizer": optimizer}) as run:
+                for step in range(run.step, 3):
+                    train(torch.randn(2, 4))
+                    run.save(step + 1)
+            ```
         """
-        loops = self._entered()
+        loops = self._entered().loops
         if step is not None and (isinstance(step, bool) or int(step) != step or step < 0):
             raise ValueError(f"step must be a whole number from 0 up, not {step!r}.")
-        if loops.depth and loops.in_item:
-            if step not in (None, self.step, self.step + 1):
-                raise ValueError(f"The run's own loop counts the steps and is at {self.step}, so leave step out.")
-        elif loops.in_item and sys.exc_info()[1] is not None:
-            warn("An exception left the step half done, so it is not saved.")
-            return
-        elif step is not None:
-            loops.counters.step, loops.numbered = int(step), True
-        self._schedule.ask(dict(metrics or {}))
-        if not loops.depth and not loops.is_replaying:
-            loops.leave_replay()
-            self._save_point(True)
+        loops.save(None if step is None else int(step), dict(metrics or {}))
 
     def wait(self) -> None:
-        """Wait until the last save is durable, and raise its error."""
-        if self._loops is not None:
-            self._saver.wait()
+        """Wait until the last save is durable.
 
-    def _save_point(self, forced: bool) -> None:
-        saver, schedule = self._saver, self._schedule
-        schedule.gradients.end_item()
-        due, stop, failed = saver.group.maximum(schedule.is_due(), self._signals.received or 0, saver.has_failed())
-        if failed:
-            saver.wait()
-        if (due or stop or forced) and schedule.allows(forced=forced):
-            self._save(self._entered())
-            if stop:
-                saver.wait()
-                raise SystemExit(128 + stop)
-        schedule.gradients.begin_item()
+        Raises:
+            OSError: The write failed.
+            CheckpointError: It failed on another rank.
 
-    def _save(self, loops: Loops) -> None:
-        self._saver.save(dataclasses.asdict(loops.counters), loops.own_state, self._schedule.metrics or {})
-        self._schedule.saved()
-        self._saved_at = dataclasses.replace(loops.counters)
+        Example:
+            ```python
+            with sk.Run("runs/wait", {"model": model}) as run:
+                run.save(1)
+                run.wait()  # Now another process can read the step.
+            ```
+        """
+        if self._parts is not None:
+            self._parts.checkpointer.wait()
+
+    def _stored_steps(self) -> list[StoredStep]:
+        if self._parts is not None:
+            self._parts.checkpointer.wait_without_raising()
+        return stored_steps.scan(self._folder).steps
 
     @property
     def checkpoints(self) -> list[Step]:
-        """The whole steps in the folder, oldest first, each with `.step`, `.path` and `.metrics`."""
-        if self._loops is not None:
-            self._saver.settle()
-        return scanning.scan(self._folder).steps
+        """The complete steps in the folder, oldest first. This and the next two work without entering the run."""
+        return [public_step(step) for step in self._stored_steps()]
 
     @property
     def latest(self) -> Step | None:
+        """The step with the highest number, or None if there is no step."""
         return next(reversed(self.checkpoints), None)
 
     @property
     def best(self) -> Step | None:
-        """By `keep`'s metric, or else by the one that the run recorded."""
-        return next(iter(scanning.ranked(self.checkpoints, self._keep.metric, self._keep.mode)), None)
+        """The best step by `keep`'s metric, or else by the one that the steps record. None if no step has it."""
+        ranked = stored_steps.ranked(self._stored_steps(), self._keep.metric, self._keep.mode)
+        return public_step(ranked[0]) if ranked else None
 
 
 def _warn_if_inexact(resumed: Resumed, group: Group) -> None:

@@ -3,168 +3,17 @@
 import abc
 import contextlib
 import errno
-import io
 import os
-from collections.abc import Callable, Iterator
-from typing import IO, Any, Literal, TypeVar
+import pathlib
+from collections.abc import Callable
+from typing import Literal
 
-from statekeep.errors import CorruptCheckpointError, ReplacedError
-from statekeep.state import memory, workers
+from statekeep.errors import ReplacedError
+from statekeep.runtime import threads
+from statekeep.storage.files import Reader, Writer
 
 DAY = 24 * 3600
-"""Where there are no locks, a claim is taken for abandoned after this many seconds."""
-
-_W = TypeVar("_W", bound="Writer")
-
-
-class Reader(abc.ABC):
-    """Random access to one version of one file, from any thread."""
-
-    name: str
-    size: int
-
-    @abc.abstractmethod
-    def _read_into(self, offset: int, out: memoryview) -> int:
-        """Read some of `out`, and return how much."""
-
-    def close(self) -> None:  # noqa: B027
-        pass
-
-    def __enter__(self) -> "Reader":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def check_range(self, offset: int, size: int) -> None:
-        """Call this before taking memory for a size that the file declares."""
-        if offset < 0 or size < 0 or offset + size > self.size:
-            raise self._cut(offset + size, self.size)
-
-    def _cut(self, needed: int, size: int) -> CorruptCheckpointError:
-        return CorruptCheckpointError(
-            f"{self.name} is cut short or damaged: it has {size:,} bytes, and its contents need {needed:,}. "
-            "Copy it again, or use an earlier checkpoint."
-        )
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.check_range(offset, len(out))
-        done = 0
-        while done < len(out):
-            count = self._read_into(offset + done, out[done:] if done else out)
-            if not count:
-                raise self._cut(offset + len(out), offset + done)
-            done += count
-
-    def read_through(self, offset: int, out: memoryview, see: Callable[[memoryview], object]) -> None:
-        """`read_into` for up to a block, showing the bytes to `see`, in order, while they are in the CPU's cache."""
-        self.read_into(offset, out)
-        see(out)
-
-    @contextlib.contextmanager
-    def lend(self, offset: int, size: int) -> Iterator[memoryview]:
-        """Up to a block of bytes to look at, wherever it is cheapest to read them to."""
-        with memory.scratch(size) as block:
-            self.read_into(offset, block)
-            yield block
-
-    def read(self, offset: int, size: int) -> bytearray:
-        self.check_range(offset, size)
-        data = bytearray(size)
-        self.read_into(offset, memoryview(data))
-        return data
-
-    def stream(self, start: int = 0, size: int | None = None) -> IO[bytes]:
-        """A range as a seekable file object with a position of its own, for `zipfile` and its like."""
-        size = self.size - start if size is None else size
-        self.check_range(start, size)
-        return io.BufferedReader(_Range(self, start, size), 1 << 16)
-
-
-class _Range(io.RawIOBase):
-    def __init__(self, reader: Reader, start: int, size: int) -> None:
-        self._reader, self._start, self._size = reader, start, size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, "Seek before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        out = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
-        if len(out):
-            self._reader.read_into(self._start + self._position, out)
-            self._position += len(out)
-        return len(out)
-
-
-class Writer(abc.ABC):
-    """A file in the making. Leaving the `with` block commits it; an error leaves the place as it was."""
-
-    @property
-    @abc.abstractmethod
-    def stream(self) -> IO[bytes]:
-        """The file, to be written front to back. Only a local file's can seek and read. Do not close it."""
-
-    @abc.abstractmethod
-    def commit(self) -> None: ...
-
-    @abc.abstractmethod
-    def abort(self, error: BaseException) -> None: ...
-
-    def expect(self, size: int, *, exact: bool = True) -> None:  # noqa: B027
-        """Say how large the file will be, or at most, before writing it."""
-
-    def __enter__(self: _W) -> _W:
-        return self
-
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        if error is not None:
-            self.abort(error)
-            return
-        try:
-            self.commit()
-        except BaseException as failure:
-            self.abort(failure)
-            raise
-
-
-class RandomWriter(Writer):
-    """A writer whose bytes may come in any order, from any thread, in place of `stream`."""
-
-    @abc.abstractmethod
-    def span(self, offset: int, size: int) -> contextlib.AbstractContextManager[memoryview]:
-        """A buffer to fill, which is written at `offset` on leaving. Each byte is given exactly once."""
-
-
-class ForwardStream(io.RawIOBase):
-    """A write-only, unseekable file object over a function that takes bytes."""
-
-    def __init__(self, sink: Callable[[memoryview], object]) -> None:
-        self._sink = sink
-        self._position = 0
-
-    def writable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def write(self, data: Any) -> int:
-        view = memoryview(data)
-        if view.nbytes:
-            self._sink(view.cast("B"))
-            self._position += view.nbytes
-        return view.nbytes
+"""Where there are no locks, a marker counts as abandoned after this many seconds."""
 
 
 class Place(abc.ABC):
@@ -176,10 +25,28 @@ class Place(abc.ABC):
     spelled_as_folder = False
     """Whether it was given with a slash at its end."""
 
-    has_locks = False
-
-    threads = workers.THREADS
+    parallel_requests = threads.THREADS
     """How many reads to have under way at once."""
+
+    # What a place can do. Each is independent of the others, and code asks only for the one that it needs.
+
+    has_locks = False
+    """Whether a file can be locked until its process ends. Without that, only age shows that work was abandoned."""
+
+    has_rename = False
+    """Whether a finished file gets its name by a rename. Then a commit that raises will not land later, and refusing
+    to overwrite works at any size. A bucket takes a request instead, whose answer can be lost."""
+
+    has_cheap_listing = False
+    """Whether listing a folder is so quick that threads would only slow a scan of many folders down."""
+
+    keeps_open_files = False
+    """Whether a file that is open stays readable after it has been replaced or removed."""
+
+    @property
+    def has_random_writes(self) -> bool:
+        """Whether a new file's bytes can be written in any order, with `Writer.range_at`."""
+        return False
 
     @abc.abstractmethod
     def kind(self) -> Literal["file", "folder"] | None: ...
@@ -188,10 +55,10 @@ class Place(abc.ABC):
     def open(self) -> Reader: ...
 
     @abc.abstractmethod
-    def create(self, *, overwrite: bool = True, read_only: bool = False, fresh: bool = False) -> Writer:
+    def create(self, *, overwrite: bool = True, read_only: bool = False, atomic: bool = True) -> Writer:
         """Begin an atomic, durable write.
 
-        `fresh` promises that the name is new and that nothing refers to it yet, so it need not be atomic.
+        Pass `atomic=False` if the name is new and nothing refers to it yet, which spares a rename.
         """
 
     def read_bytes(self, limit: int | None = None) -> bytes:
@@ -205,7 +72,11 @@ class Place(abc.ABC):
 
 
 class Path(Place):
-    """A place that has neighbours: anything but a file object."""
+    """A place in a tree of folders: anything but a file object."""
+
+    def for_users(self) -> pathlib.Path | str:
+        """The place as public results give it."""
+        return str(self)
 
     @property
     @abc.abstractmethod
@@ -229,23 +100,23 @@ class Path(Place):
         """Remove the file, if it is there."""
 
     @abc.abstractmethod
-    def swap(self, update: Callable[[bytes | None], bytes], *, read_only: bool = False) -> None:
-        """Replace a small file by `update(its bytes)`, with no other swap in between. It may call twice."""
+    def compare_and_swap(self, update: Callable[[bytes | None], bytes], *, read_only: bool = False) -> None:
+        """Replace a small file by `update(its bytes)`, with no other swap in between. `update` may be called again."""
 
     @abc.abstractmethod
     def link_to(self, source: "Path") -> bool:
         """Make this new name hold `source`'s bytes without sending them. False where that cannot be done."""
 
     @abc.abstractmethod
-    def claim(self) -> Callable[[], None]:
-        """Create this marker file as the sign of work under way. Returns what lets go of it, leaving it."""
+    def create_marker(self) -> Callable[[], None]:
+        """Create this marker file as the sign of work under way. Returns a function that unlocks it."""
 
     @abc.abstractmethod
     def is_abandoned(self) -> bool:
         """Whether the work behind this marker file has surely stopped."""
 
-    def tidy(self) -> None:
-        """Remove the folder if nothing but the leavings of killed writes is in it."""
+    def remove_if_empty(self) -> None:
+        """Remove the folder if it holds nothing but the temporary files of killed writes."""
 
     def sync(self) -> None:
         """Make the folder's list of names durable."""

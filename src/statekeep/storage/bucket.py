@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, Literal, cast
 
 from statekeep.errors import CheckpointError, ReplacedError, require
-from statekeep.state import memory, workers
-from statekeep.storage.base import DAY, ForwardStream, Path, Reader, Writer, exists_error
+from statekeep.runtime import copying, threads
+from statekeep.storage.base import DAY, Path, exists_error
+from statekeep.storage.files import ForwardStream, Reader, Writer
 
 CONDITIONAL_LIMIT = 64 << 20
 """A conditional upload is one request held in memory, so it may be no larger than this."""
@@ -60,10 +61,10 @@ class _Changed(Exception):
 
 
 class BucketPath(Path):
-    threads = workers.REMOTE_THREADS
+    parallel_requests = threads.REMOTE_THREADS
 
     def __init__(self, bucket: str, key: str) -> None:
-        self._bucket = bucket
+        self.bucket = bucket
         self.spelled_as_folder = key.endswith("/")
         self.key = key.strip("/")
         self.name = self.key.rpartition("/")[2]
@@ -81,14 +82,14 @@ class BucketPath(Path):
         return cls(f"{scheme.lower()}://{bucket}", key)
 
     def __str__(self) -> str:
-        return f"{self._bucket}/{self.key}"
+        return f"{self.bucket}/{self.key}"
 
     @contextlib.contextmanager
     def request(self) -> Iterator[Any]:
         """Yields the client, and turns its errors into the standard ones."""
         errors = require("obstore.exceptions", extra="buckets", purpose=str(self))
         try:
-            yield _store(self._bucket)
+            yield _store(self.bucket)
             return
         except (FileNotFoundError, errors.NotFoundError):
             failure: Exception = FileNotFoundError(errno.ENOENT, "No such key or bucket", str(self))
@@ -104,10 +105,10 @@ class BucketPath(Path):
 
     @property
     def parent(self) -> "BucketPath":
-        return BucketPath(self._bucket, self.key.rpartition("/")[0])
+        return BucketPath(self.bucket, self.key.rpartition("/")[0])
 
     def _child(self, name: str) -> "BucketPath":
-        return BucketPath(self._bucket, f"{self.key}/{name}")
+        return BucketPath(self.bucket, f"{self.key}/{name}")
 
     def _head(self) -> Any:
         with self.request() as store:
@@ -123,7 +124,7 @@ class BucketPath(Path):
     def open(self) -> Reader:
         return _BucketReader(self, self._head())
 
-    def create(self, *, overwrite: bool = True, read_only: bool = False, fresh: bool = False) -> Writer:
+    def create(self, *, overwrite: bool = True, read_only: bool = False, atomic: bool = True) -> Writer:
         if read_only:
             raise ValueError(f"{self}: a bucket has no read-only files. Leave read_only out.")
         return _BucketWriter(self, overwrite)
@@ -138,7 +139,7 @@ class BucketPath(Path):
         with contextlib.suppress(FileNotFoundError), self.request() as store:
             store.delete(self.key)
 
-    def swap(self, update: Callable[[bytes | None], bytes], *, read_only: bool = False) -> None:
+    def compare_and_swap(self, update: Callable[[bytes | None], bytes], *, read_only: bool = False) -> None:
         sent = None
         for attempt in range(50):
             try:
@@ -159,7 +160,7 @@ class BucketPath(Path):
         raise OSError(errno.EBUSY, "Other writers kept replacing it", str(self))
 
     def link_to(self, source: Path) -> bool:
-        if not isinstance(source, BucketPath) or source._bucket != self._bucket:
+        if not isinstance(source, BucketPath) or source.bucket != self.bucket:
             return False
         try:
             with self.request() as store:
@@ -168,7 +169,7 @@ class BucketPath(Path):
             return False
         return True
 
-    def claim(self) -> Callable[[], None]:
+    def create_marker(self) -> Callable[[], None]:
         self.write_bytes(b"")
         return lambda: None
 
@@ -193,7 +194,7 @@ class _BucketReader(Reader):
                 data = memoryview(store.get(self._path.key, options=options).bytes())
         except (_Changed, FileNotFoundError):
             raise ReplacedError.at(self.name) from None
-        memory.copy(out[: len(data)], data)
+        copying.copy(out[: len(data)], data)
         return len(data)
 
 

@@ -8,7 +8,8 @@ import tempfile
 import threading
 from typing import IO, Any, Literal, cast
 
-from statekeep.storage.base import ForwardStream, Place, Reader, Writer
+from statekeep.storage.base import Place
+from statekeep.storage.files import ForwardStream, Reader, Writer
 
 
 class FileObject(Place):
@@ -29,7 +30,7 @@ class FileObject(Place):
     def open(self) -> Reader:
         return StreamReader(self._file, self._label)
 
-    def create(self, *, overwrite: bool = True, read_only: bool = False, fresh: bool = False) -> Writer:
+    def create(self, *, overwrite: bool = True, read_only: bool = False, atomic: bool = True) -> Writer:
         if read_only:
             raise ValueError("read_only needs a path, not a file object.")
         return StreamWriter(self._file)

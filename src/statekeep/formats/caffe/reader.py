@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator
 
 from statekeep.errors import printable, warn
-from statekeep.formats import protobuf
 from statekeep.formats.base import Source
-from statekeep.formats.pieces import FilePiece
-from statekeep.formats.protobuf import BYTES, VARINT, Field, Scanner
-from statekeep.state import dtypes
-from statekeep.state.arrays import Array, Piece, check_shape
-from statekeep.state.tree import Branch, Node, Snapshot
+from statekeep.formats.common import protobuf
+from statekeep.formats.common.pieces import FilePiece
+from statekeep.formats.common.protobuf import BYTES, VARINT, Field, Scanner
+from statekeep.snapshot import dtypes
+from statekeep.snapshot.arrays import Array, Piece, check_shape
+from statekeep.snapshot.tree import Branch, Node, Snapshot
 
 _RAW_TYPES = ("float64", "float32", "float16", "int32", "uint32", "bool")  # NVIDIA's fork.
 

@@ -2,13 +2,14 @@
 
 import re
 
-from statekeep.formats import flat, protobuf
-from statekeep.formats.base import Destination, refuse
-from statekeep.formats.flat import Entry
-from statekeep.state import dtypes
-from statekeep.state import tree as trees
-from statekeep.state.arrays import Array
-from statekeep.state.tree import Snapshot
+from statekeep.formats.base import refuse
+from statekeep.formats.common import flat, protobuf
+from statekeep.formats.common.flat import FlatValue
+from statekeep.native.destination import Destination
+from statekeep.snapshot import dtypes
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.tree import Snapshot
 
 _BLOB_NAME = re.compile(r"(.*?)(?:/param:|@param|/)(\d+)", re.DOTALL)
 _COUNTERS = {"iter": 1, "current_step": 4}
@@ -21,7 +22,7 @@ def write(snapshot: Snapshot, dest: Destination) -> None:
     is_state = "iter" in names or dest.place.name.lower().endswith(".solverstate")
     layers: dict[str, dict[int, Array]] = {}
 
-    def fit(name: str, entry: Entry) -> Entry:
+    def fit(name: str, entry: FlatValue) -> FlatValue:
         if is_state and name == "learned_net" and isinstance(entry, str):
             return entry
         if is_state and name in _COUNTERS:
@@ -41,8 +42,8 @@ def write(snapshot: Snapshot, dest: Destination) -> None:
         return array
 
     entries = flat.entries(snapshot, dest, "caffe", fit)
-    gaps = [name for name, blobs in layers.items() if sorted(blobs) != list(range(len(blobs)))]
-    refuse(dest, "caffe", [(name, "blobs have only positions, so none may be left out") for name in gaps])
+    incomplete = [name for name, blobs in layers.items() if sorted(blobs) != list(range(len(blobs)))]
+    refuse(dest, "caffe", [(name, "blobs have only positions, so none may be left out") for name in incomplete])
     parts: _Parts = []
     if is_state:
         counts = {key: a.numpy().item() if isinstance(a := entries.get(key), Array) else 0 for key in _COUNTERS}

@@ -6,10 +6,9 @@ import struct
 import threading
 from typing import Any, NamedTuple
 
-from statekeep.errors import FormatError, require
-from statekeep.formats.base import damaged
-from statekeep.state import memory
-from statekeep.storage import Reader
+from statekeep.errors import FormatError, damaged, require
+from statekeep.runtime import copying
+from statekeep.storage.files import Reader
 
 MODES = {b"\xd8\x5e\x3a\x7f": "AES-GCM", b"\xd9\x5e\x3a\x7f": "AES-CBC", b"\xda\x5e\x3a\x7f": "SM4-CBC"}
 
@@ -93,5 +92,5 @@ class Decrypted(Reader):
         number = bisect.bisect_right(self._edges, offset) - 1
         with self._lock:
             data = self._plain(number)[offset - self._edges[number] :][: len(out)]
-        memory.copy(out[: len(data)], data)
+        copying.copy(out[: len(data)], data)
         return len(data)

@@ -6,17 +6,18 @@ import math
 import re
 import zlib
 
-from statekeep.errors import FormatError, printable
-from statekeep.formats import protobuf
-from statekeep.formats.base import Source, damaged
+from statekeep.errors import FormatError, damaged, printable
+from statekeep.formats.base import Source
+from statekeep.formats.common import protobuf
+from statekeep.formats.common.pieces import SegmentsPiece
+from statekeep.formats.common.protobuf import Field, Scanner
 from statekeep.formats.mindspore import encryption
-from statekeep.formats.pieces import SegmentsPiece
-from statekeep.formats.protobuf import Field, Scanner
-from statekeep.state import dtypes, memory
-from statekeep.state.arrays import Array, check_shape
-from statekeep.state.memory import BLOCK
-from statekeep.state.tree import Branch, Node, Snapshot
-from statekeep.storage import Reader
+from statekeep.runtime import buffers
+from statekeep.runtime.buffers import BLOCK
+from statekeep.snapshot import dtypes
+from statekeep.snapshot.arrays import Array, check_shape
+from statekeep.snapshot.tree import Branch, Node, Snapshot
+from statekeep.storage.files import Reader
 
 DTYPES = {
     **{f"{stem}{bits}": f"{stem.lower()}{bits}" for stem in ("Int", "UInt") for bits in (8, 16, 32, 64)},
@@ -41,7 +42,7 @@ class _Tensor:
     segments: list[tuple[int, int]]
 
 
-def is_plain(reader: Reader) -> bool:
+def starts_with_record(reader: Reader) -> bool:
     if not _START.match(reader.read(0, min(16, reader.size))):
         return False
     scanner = Scanner(reader, clip=True)
@@ -56,14 +57,14 @@ def is_plain(reader: Reader) -> bool:
 
 
 def recognises(source: Source) -> bool:
-    return source.head[:4] in encryption.MODES or is_plain(source.reader)
+    return source.head[:4] in encryption.MODES or starts_with_record(source.reader)
 
 
 def read(source: Source) -> Snapshot:
     reader, snapshot = source.reader, Snapshot(None)
     if source.head[:4] in encryption.MODES:
         reader = encryption.Decrypted(source.reader, source.key)
-        if not is_plain(reader):
+        if not starts_with_record(reader):
             raise encryption.wrong_key(source.name)
         snapshot.checksummed = reader.authenticated
     scanner, offset, previous = Scanner(reader), 0, None
@@ -124,7 +125,7 @@ def _leaf(reader: Reader, name: str, tensor: _Tensor) -> Node:
 def _check_crc(reader: Reader, size: int, expected: int) -> None:
     crc = 0
     for at in range(0, size, BLOCK):
-        with memory.scratch(min(BLOCK, size - at)) as block:
+        with buffers.scratch(min(BLOCK, size - at)) as block:
             reader.read_into(at, block)
             crc = zlib.crc32(block, crc)
     if crc != expected:

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from statekeep.formats import flat, protobuf
-from statekeep.formats.base import Destination, refuse
-from statekeep.formats.flat import Entry
+from statekeep.formats.base import refuse
+from statekeep.formats.common import flat, protobuf
+from statekeep.formats.common.flat import FlatValue
 from statekeep.formats.mindspore.reader import DTYPES
-from statekeep.state import dtypes
-from statekeep.state.arrays import Array
-from statekeep.state.tree import Snapshot
+from statekeep.native.destination import Destination
+from statekeep.snapshot import dtypes
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.tree import Snapshot
 
 SLICE = 512 << 20
 """MindSpore's own threshold, and a whole number of our blocks."""
@@ -16,7 +17,7 @@ SLICE = 512 << 20
 _TYPES = {name: spelled for spelled, name in DTYPES.items()}
 
 
-def _fit(_: str, entry: Entry) -> Entry:
+def _fit(_: str, entry: FlatValue) -> FlatValue:
     if isinstance(entry, str):
         return entry
     array = flat.numeric(entry, lambda dtype: dtypes.name_of(dtype) in _TYPES)

@@ -7,20 +7,21 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from statekeep.errors import CorruptCheckpointError, FormatError, UnsupportedValueError
-from statekeep.formats import zips
-from statekeep.formats.base import missing_shard, parsing
-from statekeep.formats.pickles import inert
-from statekeep.formats.pickles.interpreter import attributes
-from statekeep.formats.pieces import Window
+from statekeep.errors import CorruptCheckpointError, FormatError, UnsupportedValueError, missing_file, parsing
+from statekeep.formats.base import FolderSource
+from statekeep.formats.common import zips
+from statekeep.formats.common.pickle import unpickler
+from statekeep.formats.common.pickle.interpreter import attributes
+from statekeep.formats.common.pieces import Window
 from statekeep.formats.pytorch import reader, tensors
-from statekeep.state import boxes
-from statekeep.state import tree as trees
-from statekeep.state.arrays import Array, Piece, check_shape
-from statekeep.state.boxes import Box
-from statekeep.state.dtypes import DType
-from statekeep.state.tree import Branch, Node, Snapshot
-from statekeep.storage import Path, Reader
+from statekeep.snapshot import boxes
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array, Piece, check_shape
+from statekeep.snapshot.boxes import Box
+from statekeep.snapshot.dtypes import DType
+from statekeep.snapshot.tree import Branch, Node, Snapshot
+from statekeep.storage.base import Path
+from statekeep.storage.files import Reader
 
 
 class _Chunk(Piece):
@@ -34,7 +35,7 @@ class _Chunk(Piece):
         self._array: Array | None = None
 
     @property
-    def lane(self) -> object:
+    def read_queue(self) -> object:
         return self
 
     def read_into(self, offset: int, out: memoryview) -> None:
@@ -50,9 +51,15 @@ class _Chunk(Piece):
         self._array = None
 
 
-def read_folder(folder: Path, names: list[str], verify: bool) -> Snapshot:
-    where = str(folder)
+def folder_of_metadata(path: Path, kind: str | None) -> Path | None:
+    return path.parent if kind == "file" and path.name == ".metadata" else None
+
+
+def read_folder(source: FolderSource) -> Snapshot | None:
+    folder, names, verify, where = source.folder, source.names, source.verify, str(source.folder)
     if ".metadata" not in names:
+        if not any(name.endswith(".distcp") for name in names):
+            return None
         raise CorruptCheckpointError(
             f"{where} is a DCP folder with no .metadata: its save did not finish, the hidden file was not copied, "
             "or each rank saved alone."
@@ -68,14 +75,14 @@ def read_folder(folder: Path, names: list[str], verify: bool) -> Snapshot:
         if fields.get("transform_descriptors"):
             raise FormatError(f"{where} was saved through a transform, such as compression, that statekeep lacks.")
         if file not in present:
-            raise missing_shard(where, str(file))
+            raise missing_file(where, str(file))
         return lambda: reader.read_zip(zips.Archive(Window(opened(file), offset, length), verify))
 
     present = set(names)
     data = (folder / ".metadata").read_bytes()
     with contextlib.ExitStack() as resources, parsing(f"{where}/.metadata"):
         resources.callback(opened.cache_clear)  # A reader closes when it is dropped.
-        metadata = attributes(inert.load(io.BytesIO(data), len(data)))
+        metadata = attributes(unpickler.load(io.BytesIO(data), len(data)))
         places = {}
         for index, info in metadata["storage_data"].items():
             fields = attributes(index)
@@ -92,11 +99,11 @@ def read_folder(folder: Path, names: list[str], verify: bool) -> Snapshot:
             trees.leaves(tree)
         except UnsupportedValueError as error:
             raise FormatError(f"{where} cannot be read. {error}") from None
-        return Snapshot(tree, format="dcp", source=where, checksummed=True, resources=resources.pop_all())
+        return Snapshot(tree, checksummed=True, resources=resources.pop_all())
 
 
 def _size(raw: Any) -> tuple[int, ...] | None:
-    return None if raw is None else tuple(raw.args[0] if type(raw) is inert.Record else raw)
+    return None if raw is None else tuple(raw.args[0] if type(raw) is unpickler.Record else raw)
 
 
 def _tensor(item: Any, name: str, load_at: Callable[[Any], Callable[[], Node]]) -> Array:

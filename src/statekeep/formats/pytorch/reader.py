@@ -4,15 +4,14 @@ import io
 from typing import Any
 
 from statekeep.errors import FormatError
-from statekeep.formats import zips
 from statekeep.formats.base import Source
-from statekeep.formats.pickles import inert
-from statekeep.formats.pickles.interpreter import Interpreter
-from statekeep.formats.pieces import FilePiece
+from statekeep.formats.common import zips
+from statekeep.formats.common.pickle import unpickler
+from statekeep.formats.common.pickle.interpreter import Interpreter
 from statekeep.formats.pytorch import tensors
-from statekeep.formats.pytorch.tensors import Storage
-from statekeep.state.tree import Node, Snapshot
-from statekeep.storage import Reader
+from statekeep.formats.pytorch.legacy import load_legacy
+from statekeep.formats.pytorch.storages import Storage, storage_dtype, storage_record
+from statekeep.snapshot.tree import Node, Snapshot
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 
@@ -48,38 +47,13 @@ def read_zip(archive: zips.Archive) -> Node:
             return identity[1]
         _, cls, key, _, count = identity
         if key not in storages:
-            storage = storages[key] = Storage(tensors.storage_dtype(cls, where), count)
+            storage = storages[key] = Storage(storage_dtype(cls, where), count)
             old = f"{folder}tensors/{key}"
             member = archive.member(old if old in archive.members else f"{folder}data/{key}")
             if member.size < storage.size:
                 raise ValueError(f"its storage {key} has {member.size:,} of {storage.size:,} bytes")
             storage.piece, storage.big_endian = member.piece, big
-        return tensors.storage_record(storages[key])
+        return storage_record(storages[key])
 
     data = archive.member(f"{folder}data.pkl").read()
-    return Interpreter(where, tensors.RULES).tree(inert.load(io.BytesIO(data), len(data), persistent))
-
-
-def load_legacy(reader: Reader) -> Any:
-    """The object's inert pickle, with each storage found."""
-    storages: dict[Any, Storage] = {}
-
-    def persistent(identity: Any) -> Any:
-        if identity[0] == "module":
-            return identity[1]
-        _, cls, key, _, count, view = identity
-        if key not in storages:
-            storages[key] = Storage(tensors.storage_dtype(cls, reader.name), count)
-        return tensors.storage_record(storages[key], view[1] if view else 0)
-
-    stream = reader.stream()
-    _, _, _, raw, keys = (inert.load(stream, reader.size, persistent) for _ in range(5))
-    offset = stream.tell()
-    for key in keys:
-        storage = storages[key]
-        if int.from_bytes(reader.read(offset, 8), "little") * storage.dtype.itemsize != storage.size:
-            raise ValueError(f"its storage {key} has another size than its tensors expect")
-        reader.check_range(offset + 8, storage.size)
-        storage.piece = lambda _, at=offset + 8: FilePiece(reader, at)
-        offset += 8 + storage.size
-    return raw
+    return Interpreter(where, tensors.RULES).tree(unpickler.load(io.BytesIO(data), len(data), persistent))

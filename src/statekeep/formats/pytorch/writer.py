@@ -6,19 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from statekeep.formats import flat
-from statekeep.formats.base import Destination, refuse
-from statekeep.formats.pickles.emitter import Emitter, named
-from statekeep.formats.pieces import c_strides
+from statekeep.formats.base import refuse
+from statekeep.formats.common import flat
+from statekeep.formats.common.pickle.emitter import Emitter, named
+from statekeep.formats.common.pieces import c_strides
+from statekeep.formats.common.zips import ZipWriter
 from statekeep.formats.pytorch import tensors
-from statekeep.formats.zips import ZipWriter
-from statekeep.state import dtypes
-from statekeep.state import tree as trees
-from statekeep.state.arrays import Array
-from statekeep.state.tree import Branch, Node, Snapshot
-from statekeep.state.values import Tagged
+from statekeep.formats.pytorch.storages import STORAGES
+from statekeep.native.destination import Destination
+from statekeep.snapshot import dtypes
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.tree import Branch, Node, Snapshot
+from statekeep.snapshot.values import Tagged
 
-_TYPED = {name: stem for stem, name in tensors.STORAGES.items()}
+_TYPED = {name: stem for stem, name in STORAGES.items()}
 _UNTYPED = frozenset(
     {"uint16", "uint32", "uint64", "complex32", "float4_e2m1fn_x2", "float8_e8m0fnu"}
     | {"float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"}
@@ -74,7 +76,7 @@ class _EspnetEmitter(_TorchEmitter):
         self.add(pickle.EMPTY_DICT + pickle.MARK)
         for key, leaf in trees.leaves(node).items():
             try:
-                entry = flat.entry(leaf)
+                entry = flat.flat_value(leaf)
                 self.plain(key)
                 array = Array.of(np.array(entry)) if isinstance(entry, str) else entry
                 self.numpy(array and Array(array.dtype, array.shape, array.pieces))

@@ -5,15 +5,16 @@ from collections.abc import Mapping
 
 import msgspec
 
-from statekeep.errors import FormatError, printable
-from statekeep.formats.base import Destination, Source, parsing, refuse
-from statekeep.formats.pieces import FilePiece
-from statekeep.formats.safetensors import layout
-from statekeep.state import dtypes
-from statekeep.state import tree as trees
-from statekeep.state.arrays import Array, check_shape
-from statekeep.state.tree import Branch, Snapshot
-from statekeep.storage import Writer
+from statekeep.errors import FormatError, parsing, printable
+from statekeep.formats.base import Source, refuse
+from statekeep.formats.common.pieces import FilePiece
+from statekeep.native import container
+from statekeep.native.destination import Destination
+from statekeep.snapshot import dtypes
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array, check_shape
+from statekeep.snapshot.tree import Branch, Snapshot
+from statekeep.storage.files import Writer
 
 _NOTES = "statekeep.notes"
 _PAIRS = dtypes.parse("float4_e2m1fn_x2")
@@ -33,12 +34,12 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Snapshot:
     reader = source.reader
-    header = layout.read_header(reader)
+    header = container.read_header(reader)
     arrays = {}
     with parsing(reader.name):
-        metadata, table = layout.split(header)
-        for name, entry in layout.entries(table, reader.size - len(header)).items():
-            dtype = dtypes.parse(layout.DTYPES[entry.dtype]) if entry.dtype in layout.DTYPES else None
+        metadata, table = container.split(header)
+        for name, entry in container.tensors(table, reader.size - len(header)).items():
+            dtype = dtypes.parse(container.DTYPES[entry.dtype]) if entry.dtype in container.DTYPES else None
             shape = entry.shape
             if entry.dtype == "F4" and shape and shape[-1] % 2 == 0:
                 dtype, shape = _PAIRS, (*shape[:-1], shape[-1] // 2)
@@ -66,7 +67,7 @@ def flatten(snapshot: Snapshot, dest: Destination) -> tuple[dict[str, Array], di
     for name, leaf in trees.leaves(snapshot.tree).items():
         if type(leaf) is not Array or leaf.kind == "bytes":
             problems.append((name, "a plain value"))
-        elif not layout.code_of(leaf.dtype) and (leaf.dtype != _PAIRS or not leaf.shape):
+        elif not container.code_of(leaf.dtype) and (leaf.dtype != _PAIRS or not leaf.shape):
             problems.append((name, f"dtype {dtypes.name_of(leaf.dtype)}"))
         elif names.setdefault(leaf, name) != name:
             notes.tied[name] = names[leaf]
@@ -79,14 +80,14 @@ def flatten(snapshot: Snapshot, dest: Destination) -> tuple[dict[str, Array], di
 
 def write_arrays(arrays: Mapping[str, Array], metadata: Mapping[str, str], writer: Writer, where: object) -> None:
     entries, position = {}, 0
-    for name, array in sorted(arrays.items(), key=lambda item: layout.packing_order(item[1])):
-        code, shape = layout.code_of(array.dtype) or "F4", array.shape
+    for name, array in sorted(arrays.items(), key=lambda item: container.packing_order(item[1])):
+        code, shape = container.code_of(array.dtype) or "F4", array.shape
         if code == "F4":
             shape = (*shape[:-1], shape[-1] * 2)
-        entries[name] = layout.Entry(code, shape, (position, position + array.nbytes))
+        entries[name] = container.TensorInfo(code, shape, (position, position + array.nbytes))
         position += array.nbytes
-    header = layout.encode(metadata, entries, where)
-    framed = layout.framed(header, 8 + -(-len(header) // 8) * 8)
+    header = container.encode(metadata, entries, where)
+    framed = container.framed(header, 8 + -(-len(header) // 8) * 8)
     stream = writer.stream
     writer.expect(len(framed) + position)
     stream.write(framed)

@@ -7,12 +7,14 @@ from typing import Any
 
 import msgspec
 
-from statekeep.formats import opening
-from statekeep.formats.base import Destination, Source, missing_shard, parsing
-from statekeep.formats.safetensors import file, layout
-from statekeep.state.arrays import Array
-from statekeep.state.tree import Branch, Node, Snapshot, leaves
-from statekeep.storage import Path, as_path
+from statekeep.errors import missing_file, parsing
+from statekeep.formats.base import Source
+from statekeep.formats.safetensors import file
+from statekeep.native import container
+from statekeep.native.destination import Destination
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.tree import Branch, Node, Snapshot, leaves
+from statekeep.storage.base import Path, as_path
 
 SUFFIX = ".safetensors.index.json"
 
@@ -30,7 +32,7 @@ def recognises(source: Source) -> bool:
 def shard_names(source: Source) -> dict[str, str]:
     """Each array's file, by the index."""
     with parsing(source.name):
-        if source.reader.size > layout.MAX_HEADER:
+        if source.reader.size > container.MAX_HEADER:
             raise ValueError("it is too large for an index")
         # The standard parser takes the byte order marks and UTF-16 that an editor on Windows leaves.
         return msgspec.convert(json.loads(source.reader.read(0, source.reader.size)), _Index).weight_map
@@ -43,9 +45,9 @@ def read(source: Source) -> Snapshot:
     for name, shard in shard_names(source).items():
         if shard not in shards:
             try:
-                opened = opening.open_file(folder / shard, source.verify, None, skip="safetensors.sharded")
+                opened = source.open_part(folder / shard)
             except (FileNotFoundError, IsADirectoryError):
-                raise missing_shard(source.name, shard) from None
+                raise missing_file(source.name, shard) from None
             shards[shard] = source.resources.enter_context(opened), leaves(opened.tree)
         if name not in shards[shard][1]:
             raise ValueError(f"it places {name} in {shard}, which does not hold it")
@@ -53,7 +55,7 @@ def read(source: Source) -> Snapshot:
     snapshot = Snapshot(Branch("dict", arrays))
     for opened, held in shards.values():
         arrays.update({name: node for name, node in held.items() if name not in arrays})  # Ties are not indexed.
-        snapshot.format, snapshot.excluded = opened.format, opened.excluded
+        snapshot.format, snapshot.exact_types, snapshot.excluded = opened.format, opened.exact_types, opened.excluded
         snapshot.metadata = {key: value for key, value in opened.metadata.items() if key != "format"}
     snapshot.checksummed = bool(shards) and all(opened.checksummed for opened, _ in shards.values())
     return snapshot
@@ -90,7 +92,7 @@ def write(snapshot: Snapshot, dest: Destination) -> None:
     written: list[Path] = []
     try:
         for path, group in zip(paths, groups, strict=True):
-            with path.create(overwrite=not path.has_locks, read_only=dest.read_only) as writer:
+            with path.create(overwrite=not path.has_rename, read_only=dest.read_only) as writer:
                 file.write_arrays(group, metadata, writer, path)
             written.append(path)
     except BaseException:

@@ -6,17 +6,19 @@ import tempfile
 import numpy as np
 
 from statekeep.errors import printable, warn
-from statekeep.formats import flat, npz, zips
-from statekeep.formats.base import Destination, Source
-from statekeep.formats.flat import Entry
-from statekeep.formats.pieces import Window
+from statekeep.formats.base import Source
+from statekeep.formats.common import flat, zips
+from statekeep.formats.common.flat import FlatValue
+from statekeep.formats.common.pieces import Window
+from statekeep.formats.numpy import npz
 from statekeep.formats.singa.snapshot import CODES, as_tensor
-from statekeep.state import tree as trees
-from statekeep.state.arrays import Array
-from statekeep.state.memory import BLOCK
-from statekeep.state.tree import Branch, Snapshot
-from statekeep.storage import Reader
+from statekeep.native.destination import Destination
+from statekeep.runtime.buffers import BLOCK
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.tree import Branch, Snapshot
 from statekeep.storage.fileobject import StreamReader
+from statekeep.storage.files import Reader
 
 _TENSORS, _ATTRIBUTES = "tensor_dict.npz", "states_attr.json"
 _SECTIONS = ("model", "aux")
@@ -59,7 +61,7 @@ def write(snapshot: Snapshot, dest: Destination) -> None:
     attributes: dict[str, dict[str, object]] = {}
     keys: dict[str, str] = {}
 
-    def fit(name: str, entry: Entry) -> Entry:
+    def fit(name: str, entry: FlatValue) -> FlatValue:
         npz.check_name(name)
         section, slash, rest = name.partition("/")
         key = keys[name] = rest if slash and section in _SECTIONS else name

@@ -1,5 +1,6 @@
 """SINGA's `Snapshot`: a run of keyed TensorProto records, beside a text file that describes them."""
 
+import contextlib
 import math
 import struct
 from collections.abc import Iterable, Iterator
@@ -7,17 +8,17 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from statekeep.errors import warn
-from statekeep.formats import flat, protobuf
-from statekeep.formats.base import Destination, Source, refuse
-from statekeep.formats.flat import Entry
-from statekeep.formats.pieces import LazyPiece, c_strides, view_of
-from statekeep.formats.protobuf import Field, Scanner
-from statekeep.state import dtypes
-from statekeep.state.arrays import Array, Piece, check_shape
-from statekeep.state.dtypes import NDArray
-from statekeep.state.tree import Branch, Snapshot
-from statekeep.storage import Path
-from statekeep.storage.base import exists_error
+from statekeep.formats.base import Source, refuse
+from statekeep.formats.common import flat, protobuf
+from statekeep.formats.common.flat import FlatValue
+from statekeep.formats.common.pieces import LazyPiece, c_strides, view_of
+from statekeep.formats.common.protobuf import Field, Scanner
+from statekeep.native.destination import Destination
+from statekeep.snapshot import dtypes
+from statekeep.snapshot.arrays import Array, Piece, check_shape
+from statekeep.snapshot.dtypes import NDArray
+from statekeep.snapshot.tree import Branch, Snapshot
+from statekeep.storage.base import Path, exists_error
 
 VERSION_KEY = "SINGA_VERSION"
 CODES = {"float32": 0, "float16": 1, "int32": 2, "float64": 4}
@@ -30,6 +31,20 @@ _DEFAULT_BUFFER = 10 << 20
 
 def recognises(source: Source) -> bool:
     return source.head.startswith(_MAGIC)
+
+
+def data_file(path: Path, kind: str | None) -> Path | None:
+    """A snapshot may be named by its `.desc` file, or by the prefix of its two files."""
+    is_description = path.name.lower().endswith(".desc")
+    if kind is not None and not is_description:
+        return None
+    prefix = path.name[: -len(".desc")] if is_description else path.name
+    with contextlib.suppress(ValueError):
+        for suffix in (".bin", ".model"):
+            candidate = path.parent / (prefix + suffix)
+            if candidate.kind() == "file" and candidate.read_bytes(2) == _MAGIC[:2]:
+                return candidate
+    return None
 
 
 def read(source: Source) -> Snapshot:
@@ -60,7 +75,7 @@ def _tensor(scanner: Scanner, start: int, end: int, name: str, where: str) -> Ar
     numbers: dict[int, list[int]] = {1: [], 2: [0], 3: []}
     floats = {4: protobuf.Floats(4), 5: protobuf.Floats(8)}
     packed: list[Field] = []
-    loose: list[int] = []
+    unpacked: list[int] = []
     for field in scanner.fields(start, end):
         if field.number in numbers:
             numbers[field.number] += scanner.integers(field)
@@ -69,7 +84,7 @@ def _tensor(scanner: Scanner, start: int, end: int, name: str, where: str) -> Ar
         elif field.number == 6 and field.wire == protobuf.BYTES:
             packed.append(field)
         elif field.number == 6:
-            loose += scanner.integers(field)
+            unpacked += scanner.integers(field)
     kind = next((kind for kind in _DATA_FIELDS if CODES[kind] == numbers[2][-1]), None)
     if kind is None:
         raise ValueError(f"{name} has the data type {numbers[2][-1]}, which a snapshot cannot hold")
@@ -79,13 +94,13 @@ def _tensor(scanner: Scanner, start: int, end: int, name: str, where: str) -> Ar
 
     def integers() -> NDArray:
         runs = [protobuf.decode_varints(scanner.reader.read(run.start, run.end - run.start)) for run in packed]
-        values = np.concatenate([*runs, np.array(loose, np.int64)]).astype(_INT32)
+        values = np.concatenate([*runs, np.array(unpacked, np.int64)]).astype(_INT32)
         if len(values) != count:
             raise ValueError(f"{name} has {len(values):,} values, and its shape {shape} needs {count:,}")
         return values
 
     if kind == "int32":
-        fits = count <= len(loose) + sum(run.end - run.start for run in packed)
+        fits = count <= len(unpacked) + sum(run.end - run.start for run in packed)
         piece: Piece = LazyPiece(integers, where)
     else:
         fits, piece = (
@@ -100,7 +115,7 @@ def _tensor(scanner: Scanner, start: int, end: int, name: str, where: str) -> Ar
     return view_of(piece, count * dtype.itemsize, dtype, shape, where, strides=strides)
 
 
-def as_tensor(entry: Entry, floats: tuple[str, ...]) -> Array:
+def as_tensor(entry: FlatValue, floats: tuple[str, ...]) -> Array:
     """An entry as SINGA can hold it: with dimensions, and with its integers in int32."""
     array = flat.numeric(entry, lambda dtype: dtypes.name_of(dtype) in floats or dtype.kind in "biu")
     if array.dtype.kind in "biu" and array.dtype != _INT32:

@@ -1,0 +1,202 @@
+"""What an adapter is, and what it makes of a live object."""
+
+import abc
+import dataclasses
+import enum
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from statekeep.adapters.generators import GlobalGenerator
+from statekeep.adapters.gradients import Gradients
+from statekeep.adapters.loaders import Loader
+from statekeep.snapshot.arrays import Array, LivePiece
+from statekeep.snapshot.index import NameIndex
+from statekeep.snapshot.tree import Node
+from statekeep.snapshot.values import Tagged
+
+Items: TypeAlias = dict[Any, Any]
+Attrs: TypeAlias = Mapping[str, Any]
+
+
+class Refused(Exception):
+    """This value cannot be saved or filled. The text completes "The entry ... "."""
+
+
+class Target(NamedTuple):
+    """Memory to read an array into."""
+
+    array: Array
+    piece: LivePiece
+    finish: Callable[[], Any] | None = None
+    """Called once the piece is full. Returns the object that belongs at the target's place."""
+    replaces: bool = False
+    """Whether that is another object than the one that was there."""
+
+
+class ArrayType(abc.ABC):
+    """How to save and fill one framework's arrays."""
+
+    is_decided_by_class = False
+    """Whether every instance of the value's class is such an array, so that the table may remember the class."""
+
+    def identity(self, value: Any) -> Hashable:
+        """Equal for two arrays that are tied: one memory, seen in one way."""
+        return id(value)
+
+    @abc.abstractmethod
+    def capture(self, value: Any) -> Array:
+        """The array as lazy pieces, with no copy where that is possible."""
+
+    @abc.abstractmethod
+    def fills_in_place(self, value: Any) -> bool:
+        """If not, a restore puts a new array in its place."""
+
+    @abc.abstractmethod
+    def target(self, value: Any, *, copy: bool) -> Target:
+        """With `copy`, the array is left alone and another like it is made."""
+
+
+class Role(enum.Enum):
+    """How a restore treats a live branch."""
+
+    CONTAINER = enum.auto()
+    """Its items are its real contents, as a dict's are."""
+    MODEL = enum.auto()
+    """Its items are a report of its state, and must be handed back. They must match the file name for name."""
+    STATEFUL = enum.auto()
+    """As a model, but it is also handed any entries that only the file has."""
+    OPAQUE = enum.auto()
+    """Its items say nothing of what fits, so it is given whatever the file has."""
+    PER_RANK = enum.auto()
+    """A `PerRank` marker, which adds no level to the names."""
+
+    @property
+    def reports_its_state(self) -> bool:
+        return self in (Role.MODEL, Role.STATEFUL)
+
+
+class MatchContext(Protocol):
+    """What a restore offers to an object that matches itself with the file, as an optimizer does."""
+
+    @property
+    def stored(self) -> NameIndex: ...
+
+    def name_of(self, array: object) -> str | None:
+        """The first name that a live array has in the target."""
+
+    def note_missing(self, name: str) -> None:
+        """The file lacks this name. That is no fault if the name is excluded."""
+
+    def note_mismatch(self, name: str, reason: str) -> None: ...
+
+    def mark_used(self, name: str | None) -> object:
+        """Do not report the file's entries at and below this name as unexpected."""
+
+    def plan_read(self, name: str, array: Array, target: Target) -> None:
+        """Have a stored array read into the target."""
+
+    def plan_build(self, name: str | None, node: Node, current: object) -> Callable[[], Any]:
+        """Have a stored node made into new objects. Call the result for them, once the arrays have been read."""
+
+
+class CustomMatch(Protocol):
+    def match(self) -> None:
+        """Called once the rest of the target has been matched, so that every array's name is known."""
+
+    def apply(self) -> Any:
+        """Called once the arrays have been read. Gives the object its state, and returns the object."""
+
+
+@dataclasses.dataclass
+class LiveBranch:
+    """A live object that holds other values, taken apart. Saving and restoring both work from this."""
+
+    kind: str
+    """As a `Branch`'s."""
+    items: Items
+    role: Role = Role.CONTAINER
+    _: dataclasses.KW_ONLY
+    attrs: Attrs = dataclasses.field(default_factory=dict)
+    load: Callable[[Items, Attrs], object] | None = None
+    """Puts a whole set of items into the object. It is also given the stored branch's attrs."""
+    rebuild: Callable[[Items], Any] | None = None
+    """Makes another such object from a whole set of items."""
+    any_shape: frozenset[str] = frozenset()
+    """The items that take whatever the file has, in any shape."""
+    must_be_equal: frozenset[str] = frozenset()
+    """The items whose values the file must agree with."""
+    differs_by_rank: bool = False
+    owner: Any = None
+    """The model, optimizer or other stateful object itself."""
+    parameters: Sequence[Any] | None = None
+    """An optimizer's, in the order of its slots. Their names are saved with it."""
+    custom_match: Callable[[MatchContext, str | None], CustomMatch] | None = None
+    """In place of matching the items by name. It is given the branch's name."""
+    without_values: Callable[[], list[str]] | None = None
+    """The names, within a model, of the arrays that have no memory behind them."""
+
+
+def generator_branch(state: Items, load: Callable[[Any], object]) -> LiveBranch:
+    """A random generator. Its state fits only a generator of the same algorithm, and is each rank's own."""
+    return LiveBranch(
+        "dict",
+        state,
+        Role.STATEFUL,
+        load=lambda items, _: load(items),
+        must_be_equal=frozenset({"bit_generator"}),
+        differs_by_rank=True,
+    )
+
+
+WRAPPED_KEY = "value"
+"""A branch's items are a dict, so a state that is no dict is stored under this key."""
+
+WRAPPED_ATTRS: Attrs = {"boxed": True}
+
+
+def as_items(state: object) -> tuple[Items, Attrs]:
+    """Items and attrs for a state that need not be a dict."""
+    return (dict(state), {}) if isinstance(state, dict) else ({WRAPPED_KEY: state}, WRAPPED_ATTRS)
+
+
+class Adapter:
+    """What statekeep knows of one framework or one kind of object. Override the methods that apply.
+
+    The table asks each adapter in turn, and None means "not mine".
+    """
+
+    global_generator: GlobalGenerator | None = None
+
+    # Live objects, for a save or a restore.
+
+    def array_type(self, value: Any) -> ArrayType | None:
+        return None
+
+    def as_plain(self, value: Any) -> Any:
+        """A plain value, or a `Tagged` one, that stands for this value."""
+        return None
+
+    def as_branch(self, value: Any) -> LiveBranch | None:
+        return None
+
+    # New objects, for a load.
+
+    def new_array(self, array: Array, device: Any) -> Target | None:
+        """None if the framework lacks the dtype."""
+        return None
+
+    def from_tagged(self, value: Tagged) -> Any:
+        return None
+
+    def from_branch(self, state: Any, attrs: Attrs) -> Callable[[], Any] | None:
+        """What makes the object that a stored branch with these attrs stands for. `state` is its standard container."""
+        return None
+
+    # Runs.
+
+    def as_loader(self, value: Any) -> Loader | None:
+        return None
+
+    def watch_gradients(self, find_objects: Callable[[], Sequence[Any]]) -> Gradients | None:
+        """`find_objects` lists the models, optimizers and other stateful objects in a run's state."""
+        return None

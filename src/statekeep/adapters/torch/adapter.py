@@ -1,0 +1,57 @@
+"""The adapter that ties PyTorch's parts together, and its plain values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from statekeep.adapters.base import Adapter, ArrayType, LiveBranch, Target, generator_branch
+from statekeep.adapters.gradients import Gradients
+from statekeep.adapters.loaders import Loader
+from statekeep.adapters.torch import generators, gradients, loader, modules, optimizer, tensors
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.values import Tagged
+
+
+class TorchAdapter(Adapter):
+    global_generator = generators.GlobalTorchGenerator()
+
+    def array_type(self, value: Any) -> ArrayType | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        tensors.check_version()
+        return tensors.TENSOR
+
+    def as_plain(self, value: Any) -> Tagged | None:
+        if isinstance(value, torch.Size):
+            return Tagged("torch.Size", tuple(value))
+        if isinstance(value, torch.dtype | torch.device):
+            return Tagged(f"torch.{type(value).__name__}", str(value))
+        return None
+
+    def as_branch(self, value: Any) -> LiveBranch | None:
+        if isinstance(value, torch.nn.Module):
+            return modules.as_branch(value)
+        if isinstance(value, torch.optim.Optimizer):
+            return optimizer.as_branch(value)
+        if isinstance(value, torch.Generator):
+            return generator_branch({"state": value.get_state()}, lambda state: value.set_state(state["state"]))
+        return None
+
+    def new_array(self, array: Array, device: Any) -> Target | None:
+        return tensors.new_array(array, device)
+
+    def from_tagged(self, value: Tagged) -> Any:
+        try:
+            if value.tag == "torch.dtype":
+                found = vars(torch).get(value.value.removeprefix("torch."))
+                return found if isinstance(found, torch.dtype) else None
+            return torch.Size(value.value) if value.tag == "torch.Size" else torch.device(value.value)
+        except (RuntimeError, TypeError, AttributeError):  # A device that this build does not know, say.
+            return None
+
+    def as_loader(self, value: Any) -> Loader | None:
+        return loader.as_loader(value)
+
+    def watch_gradients(self, find_objects: Callable[[], Sequence[Any]]) -> Gradients:
+        return gradients.TorchGradients(find_objects())

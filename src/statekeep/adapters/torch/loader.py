@@ -1,0 +1,206 @@
+"""Drive a `DataLoader` so that each batch depends only on a seed and on its place in the epoch."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from statekeep.adapters.generators import SEED_COUNT, GlobalGenerator, Seeds, Use, derive_seed
+from statekeep.adapters.loaders import Loader, Pass, SeekableLoader
+from statekeep.adapters.torch import private
+from statekeep.adapters.torch.generators import GlobalTorchGenerator, draw_seed
+
+_SAMPLING_CHUNK = 64
+
+
+def as_loader(value: object) -> Loader | None:
+    if not isinstance(value, DataLoader):
+        return None
+    if type(value).__iter__ is not DataLoader.__iter__:
+        return _AnyDataLoader(value)
+    return _IterableStyle(value) if isinstance(value.dataset, IterableDataset) else _MapStyle(value)
+
+
+def _samplers(loader: Any) -> list[Any]:
+    found = [loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler]
+    return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
+
+
+def _torch_seed(seeds: Seeds) -> int:
+    return seeds.numbers[GlobalTorchGenerator.seed_index]
+
+
+class _AnyDataLoader(Loader):
+    """By itself, this serves a subclass with an `__iter__` of its own, which is read as any iterable is."""
+
+    def outline(self) -> dict[str, int | None]:
+        batch_size = getattr(self.source.batch_sampler, "batch_size", None)
+        # The workers count, since each has its own part of a stream.
+        return {**super().outline(), "batch_size": batch_size, "workers": self.source.num_workers}
+
+    def draw_seeds(self, generators: Sequence[GlobalGenerator]) -> list[int]:
+        """All from the one generator that the loader itself would have shuffled with."""
+        owned = (getattr(owner, "generator", None) for owner in (self.source, *_samplers(self.source)))
+        return [draw_seed(next((found for found in owned if isinstance(found, torch.Generator)), None))] * SEED_COUNT
+
+    def rank_and_size(self) -> tuple[int, int] | None:
+        for sampler in _samplers(self.source):
+            if isinstance(getattr(sampler, "num_replicas", None), int):
+                return getattr(sampler, "rank", 0), sampler.num_replicas
+        return None
+
+
+class _IterableStyle(_AnyDataLoader):
+    def dataset(self) -> Any:
+        return self.source.dataset
+
+    def stateful_dataset(self) -> Any:
+        return None if self.source.num_workers else super().stateful_dataset()
+
+    def stream(self, on_worker_start: Callable[[], None]) -> Iterable[Any]:
+        """A copy of the loader that starts new workers, which it seeds from the global generator."""
+        loader: Iterable[Any] = copy.copy(self.source)
+        private.forget_workers(loader)
+        worker_start = _WorkerStart(on_worker_start, self.source.worker_init_fn)
+        private.set_loader_options(loader, generator=None, in_order=True, worker_init_fn=worker_start)
+        return loader
+
+
+class _MapStyle(_AnyDataLoader, SeekableLoader):
+    """Runs an inner loader with the user's settings, whose items are whole batches. Its workers persist if asked to."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(source)
+        self._sampler = _BatchRequests(source)
+        self._worker_seeds = torch.Generator()
+        self._inner: DataLoader[Any] | None = None
+
+    def outline(self) -> dict[str, int | None]:
+        dataset = self.source.dataset
+        return {**super().outline(), "samples": len(dataset) if hasattr(dataset, "__len__") else None, "workers": None}
+
+    def set_epoch(self, epoch: int) -> None:
+        for sampler in _samplers(self.source):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+
+    def stateful_dataset(self) -> None:
+        return None
+
+    def batches(self, rest: Pass, on_worker_start: Callable[[], None]) -> Iterator[Any]:
+        if rest.first_batch == self.length():
+            return iter(())
+        if self._inner is None:
+            self._inner = self._make_inner(on_worker_start)
+        self._sampler.current = rest
+        self._worker_seeds.manual_seed(derive_seed(_torch_seed(rest.seeds), Use.STARTING, rest.rank, rest.epoch))
+        return iter(self._inner)
+
+    def _make_inner(self, on_worker_start: Callable[[], None]) -> DataLoader[Any]:
+        settings = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
+        return DataLoader(
+            _Batches(self.source),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=self._sampler,
+            collate_fn=_unchanged,
+            worker_init_fn=_WorkerStart(on_worker_start, self.source.worker_init_fn),
+            generator=self._worker_seeds,
+            persistent_workers=self.source.persistent_workers,
+            **{name: getattr(self.source, name) for name in settings},
+        )
+
+
+class _BatchRequest(NamedTuple):
+    """It carries the seeds, so any worker makes the same batch of it."""
+
+    seeds: Seeds
+    position: tuple[int, int, int]
+    """The rank, the epoch and the batch's number."""
+    indices: Any
+
+
+class _BatchRequests:
+    """The inner loader's sampler."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self.current: Pass | None = None
+
+    def __iter__(self) -> Iterator[_BatchRequest]:
+        assert self.current is not None
+        seeds, rank, epoch, first_batch = self.current
+        for number, indices in itertools.islice(enumerate(self._order(seeds, epoch)), first_batch, None):
+            yield _BatchRequest(seeds, (rank, epoch, number), indices)
+
+    def _order(self, seeds: Seeds, epoch: int) -> Iterator[Any]:
+        """The epoch's index lists. They are drawn in chunks, since a sampler may be endless."""
+        loader, order = self._loader, None
+        stand_ins = {
+            sampler: torch.Generator(own.device).manual_seed(
+                derive_seed(_torch_seed(seeds), Use.SAMPLING, epoch, number)
+            )
+            for number, sampler in enumerate(_samplers(loader))
+            if isinstance(own := getattr(sampler, "generator", None), torch.Generator)
+        }
+        for chunk in itertools.count():
+            with seeds.applied(Use.SAMPLING, epoch, chunk), _drawing_from(stand_ins):
+                if order is None:
+                    order = iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+                drawn = [copy.copy(indices) for indices in itertools.islice(order, _SAMPLING_CHUNK)]
+            yield from drawn
+            if len(drawn) < _SAMPLING_CHUNK:
+                return
+
+
+@contextlib.contextmanager
+def _drawing_from(stand_ins: dict[Any, torch.Generator]) -> Iterator[None]:
+    """A sampler's own generator may serve the program elsewhere too, so it is swapped out and not reseeded."""
+    originals = {sampler: sampler.generator for sampler in stand_ins}
+    try:
+        for sampler, generator in stand_ins.items():
+            sampler.generator = generator
+        yield
+    finally:
+        for sampler, generator in originals.items():
+            sampler.generator = generator
+
+
+class _Batches:
+    """The inner loader's dataset."""
+
+    def __init__(self, loader: Any) -> None:
+        self.dataset, self._collate = loader.dataset, loader.collate_fn
+        self._is_batched = loader.batch_sampler is not None
+
+    def __getitem__(self, request: _BatchRequest) -> Any:
+        seeds, position, indices = request
+        with seeds.applied(Use.FETCHING, *position):
+            if not self._is_batched:
+                return self._collate(self.dataset[indices])
+            get_many = getattr(self.dataset, "__getitems__", None)
+            return self._collate(get_many(indices) if get_many else [self.dataset[index] for index in indices])
+
+
+@dataclasses.dataclass(frozen=True)
+class _WorkerStart:
+    """A `worker_init_fn` that runs ours, and then the user's, which must see the user's own dataset."""
+
+    ours: Callable[[], None]
+    users: Callable[[int], None] | None
+
+    def __call__(self, worker: int) -> None:
+        self.ours()
+        info = get_worker_info()
+        if info is not None and isinstance(info.dataset, _Batches):
+            private.set_worker_dataset(info, info.dataset.dataset)
+        if self.users is not None:
+            self.users(worker)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,106 @@
+"""Everything of PyTorch's that statekeep uses and PyTorch does not document. Any release may take one away.
+
+tests/adapters/torch/test_private.py fails when that happens. This file imports PyTorch only inside its functions,
+since the wrappers' names are needed without it too.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from statekeep.adapters.versions import PYTORCH
+
+WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""What `torch.compile`, activation checkpointing and FSDP1 call the module that they wrap."""
+
+EXTRA_STATE_SUFFIX = "_extra_state"
+"""Ends the key under which a state dict has what `get_extra_state` gave."""
+
+
+def module_versions(state_dict: Any) -> dict[str, Any]:
+    """For each submodule's name, what it recorded for its own `load_state_dict`, such as its version."""
+    return getattr(state_dict, "_metadata", {})
+
+
+def set_module_versions(state_dict: Any, versions: dict[str, Any]) -> None:
+    state_dict._metadata = versions
+
+
+def change_count(tensor: Any) -> int:
+    """Goes up whenever the tensor is changed in place."""
+    return tensor._version  # type: ignore[no-any-return]
+
+
+def sparse_values(tensor: Any) -> Any:
+    """A sparse tensor's values, without coalescing it."""
+    return tensor._values()
+
+
+def local_shard(dtensor: Any) -> Any:
+    """The tensor itself, where `to_local` would give a view that autograd tracks."""
+    return dtensor._local_tensor
+
+
+def local_shape_and_offset(shape: Any, mesh: Any, placements: Any) -> tuple[Any, Any]:
+    with PYTORCH.needed_for("Saving or restoring a DTensor"):
+        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(shape, mesh, placements)
+
+
+def scaler_record(scaler: Any) -> Any:
+    """Where a `GradScaler` notes what it does to each optimizer, until `update` starts a new record."""
+    if not scaler.is_enabled():
+        return {}
+    with PYTORCH.needed_for("A Run with a GradScaler"):
+        return scaler._per_optimizer_states
+
+
+def scaler_stepped(record: Any, optimizer: Any) -> bool:
+    """Whether the scaler was asked to step this optimizer, even if it then skipped the step."""
+    entry = record.get(id(optimizer))
+    return bool(entry) and entry["stage"].name == "STEPPED"
+
+
+def is_fsdp2(module: Any) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def unreduced_gradients(fsdp2_module: Any) -> Iterator[Any]:
+    """The gradients that FSDP2 holds apart from `.grad` while gradient sync is off."""
+    state = fsdp2_module._get_fsdp_state()
+    for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+        for parameter in group.fsdp_params if group else ():
+            unsharded = getattr(parameter, "_unsharded_param", None)
+            gradients = (parameter.unsharded_accumulated_grad, getattr(unsharded, "grad", None))
+            yield from (gradient for gradient in gradients if gradient is not None)
+
+
+def forget_workers(loader: Any) -> None:
+    """Make a `DataLoader` with persistent workers start new ones."""
+    loader._iterator = None
+
+
+def set_loader_options(loader: Any, **options: Any) -> None:
+    """A `DataLoader` reads these attributes each time that it starts workers."""
+    vars(loader).update(options)
+
+
+def set_worker_dataset(info: Any, dataset: Any) -> None:
+    """Change the dataset that `get_worker_info` shows, which is read-only."""
+    object.__setattr__(info, "dataset", dataset)
+
+
+def store_of(group: Any) -> Any:
+    """The key-value store that a process group was set up with."""
+    with PYTORCH.needed_for("A checkpoint from several ranks"):
+        from torch.distributed.distributed_c10d import _get_process_group_store
+
+    return _get_process_group_store(group)
+
+
+def device_for_collectives(group: Any) -> Any:
+    """Where a small tensor must be for this group's collectives."""
+    with PYTORCH.needed_for("A Run on several ranks"):
+        from torch.distributed.distributed_c10d import _get_object_coll_device
+
+    return _get_object_coll_device(group)

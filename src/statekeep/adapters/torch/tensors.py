@@ -1,0 +1,165 @@
+"""PyTorch tensors: in host memory, on a device, on `meta`, and sharded."""
+
+import functools
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from statekeep.adapters.base import ArrayType, Refused, Target
+from statekeep.adapters.torch import private
+from statekeep.adapters.torch.pieces import HostPiece, RelayedPiece
+from statekeep.adapters.versions import PYTORCH
+from statekeep.runtime import buffers
+from statekeep.snapshot import dtypes
+from statekeep.snapshot.arrays import Array, LivePiece
+from statekeep.snapshot.boxes import Box
+from statekeep.snapshot.dtypes import DType
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+def check_version() -> None:
+    with PYTORCH.needed_for("Saving or loading a tensor"):
+        _ = torch.Tensor.nbytes, torch.uint8.itemsize
+
+
+@functools.cache
+def numpy_dtype(dtype: torch.dtype) -> DType:
+    try:
+        return dtypes.parse(str(dtype).removeprefix("torch."))
+    except ValueError:
+        hint = "Save its int_repr(), scale and zero point" if ".q" in str(dtype) else "View it as integers"
+        raise Refused(f"is a {'quantized ' * ('.q' in str(dtype))}tensor of {dtype}. {hint}") from None
+
+
+@functools.cache
+def torch_dtype(dtype: DType) -> torch.dtype | None:
+    check_version()
+    found = vars(torch).get(dtypes.name_of(dtype))
+    return found if isinstance(found, torch.dtype) and found.itemsize == dtype.itemsize else None
+
+
+def is_distributed(tensor: object) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local(tensor: Any) -> torch.Tensor:
+    return private.local_shard(tensor) if is_distributed(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def _local_box(tensor: Any) -> Box | None:
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise Refused("is a DTensor with a pending reduction. Redistribute it first")
+    box = _box_in_mesh(tensor.shape, tensor.device_mesh, tuple(tensor.placements))
+    if box.size != local(tensor).numel():
+        raise Refused(f"is a DTensor whose local shape {tuple(local(tensor).shape)} does not fit its placements")
+    return None if box.shape == tensor.shape else box
+
+
+@functools.lru_cache(maxsize=256)
+def _box_in_mesh(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Box:
+    if mesh.get_coordinate() is None:
+        raise Refused("is a DTensor on a mesh that this rank is not in")
+    size, start = private.local_shape_and_offset(shape, mesh, placements)
+    return Box(tuple(map(int, start)), tuple(map(int, size)))
+
+
+def _piece(tensor: torch.Tensor) -> LivePiece:
+    box = None
+    if type(tensor) not in _ORDINARY:
+        if is_distributed(tensor):
+            box, tensor = _local_box(tensor), local(tensor)
+        elif torch.nn.parameter.is_lazy(tensor):
+            raise Refused("is a lazy parameter with no shape yet. Run the model once first")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise Refused(f"is a {type(tensor).__name__}, which keeps its data its own way. Convert it first")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise Refused(f"is a {'nested' if tensor.is_nested else 'sparse'} tensor. Save it dense, or as its parts")
+    dtype = numpy_dtype(tensor.dtype)
+    if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
+        if tensor.numel() and tensor.untyped_storage().nbytes() <= tensor.storage_offset():
+            raise Refused("is a tensor whose storage has been freed")
+        return HostPiece(tensor, dtype, box)
+    if tensor.is_meta:
+        raise Refused("is on the meta device, so it has no values")
+    return RelayedPiece(tensor, dtype, box)
+
+
+class _Tensor(ArrayType):
+    is_decided_by_class = True
+
+    def identity(self, value: torch.Tensor) -> Hashable:
+        is_ordinary = type(value) in _ORDINARY and value.layout is torch.strided and not value.is_nested
+        if is_ordinary and (address := value.data_ptr()):
+            return address, value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
+        return id(value)
+
+    def capture(self, value: torch.Tensor) -> Array:
+        piece = _piece(value)
+        return Array(piece.dtype, piece.shape if piece.box is None else tuple(value.shape), (piece,), "torch")
+
+    def fills_in_place(self, value: torch.Tensor) -> bool:
+        return True  # One on `meta` keeps its identity too.
+
+    def target(self, value: torch.Tensor, *, copy: bool) -> Target:
+        if not copy and not value.is_meta:
+            return _target(value, None, replaces=False)
+        new = _empty_like(value)
+
+        def like_the_original() -> torch.Tensor:
+            if isinstance(value, torch.nn.Parameter):
+                return torch.nn.Parameter(new, value.requires_grad)
+            return new.detach().requires_grad_(value.requires_grad)
+
+        if copy:
+            return _target(new, like_the_original, replaces=True)
+        with PYTORCH.needed_for("Filling a tensor on the meta device"):
+            swap_tensors: Any = torch.utils.swap_tensors
+
+        def swap_in() -> torch.Tensor:
+            if value.is_meta:  # A tied one has been swapped already.
+                made = like_the_original()
+                made.__dict__.update(value.__dict__)
+                swap_tensors(value, made)
+            return value
+
+        return _target(new, swap_in, replaces=False)
+
+
+TENSOR = _Tensor()
+
+
+def _target(tensor: torch.Tensor, finish: Callable[[], Any] | None, *, replaces: bool) -> Target:
+    array = TENSOR.capture(tensor)
+    return Target(array, array.pieces[0], finish, replaces)  # type: ignore[arg-type]
+
+
+def _on_huge_pages(new: torch.Tensor) -> torch.Tensor:
+    if new.is_cpu and type(new) in _ORDINARY:
+        buffers.prefer_huge_pages(new.data_ptr(), new.nbytes)
+    return new
+
+
+def _empty_like(tensor: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+    device = tensor.device
+    if tensor.is_meta:
+        device = tensor.device_mesh.device_type if is_distributed(tensor) else "cpu"
+    return _on_huge_pages(torch.empty_like(tensor.detach(), dtype=dtype, device=device))
+
+
+def new_like(parameter: torch.Tensor, dtype: torch.dtype) -> Target:
+    """A new tensor with a parameter's shape, device, strides and sharding."""
+    new = _empty_like(parameter, dtype)
+    return _target(new, lambda: new, replaces=True)
+
+
+def new_array(array: Array, device: Any = None) -> Target | None:
+    """None for a dtype that PyTorch lacks."""
+    if (dtype := torch_dtype(array.dtype)) is None:
+        return None
+    new = torch.empty(array.shape, dtype=dtype, device=device or "cpu")
+    if new.is_meta:
+        raise ValueError("The meta device cannot hold values. Use statekeep.open to see shapes alone.")
+    return _target(_on_huge_pages(new), lambda: new, replaces=True)

@@ -1,0 +1,187 @@
+"""`save`."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from statekeep.api import options
+from statekeep.api.background import Write, finished, stager
+from statekeep.distributed import save as joint
+from statekeep.distributed.group import Group
+from statekeep.distributed.save import JointSave
+from statekeep.errors import FormatError
+from statekeep.formats import writing
+from statekeep.formats.base import Format
+from statekeep.native import folder as folders
+from statekeep.native.destination import Destination
+from statekeep.objects.capture import capture
+from statekeep.runtime.collector import gc_paused
+from statekeep.snapshot import selection
+from statekeep.snapshot.selection import NameFilter, Patterns
+from statekeep.snapshot.tree import Snapshot
+from statekeep.storage.base import Path, Place, exists_error
+from statekeep.storage.locating import Location
+
+
+def save(
+    state: object,
+    dest: Location,
+    *,
+    format: str | None = None,
+    overwrite: bool = True,
+    read_only: bool = False,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    compression: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+    shard_size: int | str | None = None,
+    background: bool = False,
+    group: object = None,
+    writers: Iterable[int] | None = None,
+    timeout: float | timedelta | None = None,
+) -> Future[None] | None:
+    """Write a checkpoint, atomically and durably: afterwards `dest` holds the whole new one, or what it held before.
+
+    It writes one file, and makes any missing parent folders. It writes a folder checkpoint if there is a `group`, or
+    if `dest` ends in a slash or is a folder checkpoint already.
+
+    Args:
+        state: A model, an optimizer, an array or a plain value, or any nesting of them in containers.
+        dest: A path, an `s3://`, `gs://` or `az://` URL, or a binary file object. With a group, `{rank}` in it gives
+            each rank a file of its own.
+        format: Such as `"torch"` or `"npz"`. By default the extension decides, and any unknown one means statekeep's.
+        overwrite: Whether an existing checkpoint may be replaced.
+        read_only: Clear the files' write bits.
+        include: Save only the entries whose names match this shell glob, or one of these.
+        exclude: Leave out the entries whose names match this shell glob, or one of these.
+        compression: Use the format's lossless codec. Other safetensors readers cannot read a compressed file.
+        metadata: Plain values under text keys, which `open` gives back.
+        shard_size: Write sharded safetensors of this size, in bytes or as text such as `"5GB"`.
+        background: Return as soon as the state has been copied, and write the copy from another thread.
+        group: A torch process group or an mpi4py communicator. Every rank in it must make this call.
+        writers: The ranks that may write the arrays which several ranks hold.
+        timeout: How long to wait for the other ranks. The default is 600 seconds.
+
+    Returns:
+        With `background=True`, a future that is done once the checkpoint is durable. Otherwise None.
+
+    Raises:
+        UnsupportedValueError: The state holds something that the format cannot. Nothing was written.
+        FormatError: The format is unknown or cannot be written, or lacks an option that was given.
+        MismatchError: The ranks hold arrays of different names, shapes or dtypes.
+        CheckpointError: Another rank failed or did not arrive.
+        FileExistsError: `dest` exists, and `overwrite` is False.
+        OSError: The storage failed, or is full.
+        ValueError: An argument is not valid.
+
+    Example:
+        ```python
+        sk.save({"model": model, "optimizer": optimizer, "epoch": 3}, "state.safetensors")
+
+        pending = sk.save(model, "model.safetensors", background=True)
+        pending.result()  # Waits, and raises if the write failed.
+        ```
+    """
+    ranks = Group.of(group, timeout)
+    writer_ranks = options.writer_ranks(writers, ranks)
+    if timeout is not None and ranks.is_local:
+        raise ValueError("timeout needs a group.")
+    place, is_file_per_rank = options.place_for(dest, ranks)
+    if is_file_per_rank and writer_ranks is not None and ranks.rank not in writer_ranks:
+        return finished() if background else None
+    is_joint = not ranks.is_local and not is_file_per_rank
+    target = Destination(place, overwrite, read_only, compression, options.byte_count(shard_size))
+    row = writing.choose_format(target, format, joint=is_joint)
+    notes = options.copied_metadata(metadata)
+    writing.check_metadata(row, notes, target)
+
+    def capture_state() -> Snapshot:
+        snapshot = capture(state, NameFilter(include, exclude), ranks.rank if is_joint else None)
+        snapshot.metadata = notes
+        if is_joint:
+            return snapshot
+        return options.refuse_shards(selection.for_rank(snapshot, 0) if is_file_per_rank else snapshot)
+
+    if is_joint:
+        if not row.has_folder_checkpoints:
+            raise FormatError(
+                f"{place}: a group writes only the statekeep format. Put {{rank}} in the name for a file each."
+            )
+        if background:
+            ranks.check_background_saves()
+        return save_folder(JointSave(ranks, target, writer_ranks), capture_state, background=background)
+    if wants_folder(place, row):
+        return save_folder(JointSave(Group(), target), capture_state, background=background)
+    return _save_file(row, target, capture_state, background=background)
+
+
+def wants_folder(place: Place, row: Format) -> bool:
+    if not row.has_folder_checkpoints or not isinstance(place, Path):
+        return False
+    return place.spelled_as_folder or (place.kind() == "folder" and folders.is_checkpoint(place, place.names()))
+
+
+def check_free(dest: Destination) -> None:
+    """Fail before the work is done. The commit checks again, with no race."""
+    if not dest.overwrite and not dest.shard_size and isinstance(dest.place, Path) and dest.place.kind():
+        raise exists_error(dest.place)
+
+
+def _save_file(
+    row: Format, dest: Destination, capture_state: Callable[[], Snapshot], *, background: bool
+) -> Write | None:
+    if not background:
+        stager.wait()  # An earlier save of this path must not land after this one.
+        check_free(dest)
+        with gc_paused():
+            writing.write(row, capture_state(), dest)
+        return None
+    with stager.lock:
+        stager.raise_unseen_error()
+        check_free(dest)
+        copy = stager.copy(capture_state())
+        return stager.submit(lambda: writing.write(row, copy, dest))
+
+
+class FolderSaved(NamedTuple):
+    nbytes: int
+    stall_ended: float
+    """When the caller could go on, by `time.perf_counter`."""
+
+
+def save_folder(
+    job: JointSave,
+    capture_state: Callable[[], Snapshot],
+    *,
+    background: bool,
+    on_durable: Callable[[FolderSaved], None] = lambda _: None,
+) -> Write | None:
+    """`on_durable` runs in the thread that writes."""
+    if not background:
+        stager.wait()
+        planned, arrays = joint.plan(job, capture_state)
+        planned.write(arrays)
+        on_durable(FolderSaved(planned.nbytes, time.perf_counter()))
+        return None
+
+    def capture_after_last_write() -> Snapshot:
+        stager.raise_unseen_error()  # Inside the plan, so that the other ranks hear of an error.
+        return capture_state()
+
+    with stager.lock:
+        stager.wait()
+        planned, arrays = joint.plan(job, capture_after_last_write)
+        try:
+            copy = stager.copy(arrays)
+        except BaseException as error:
+            planned.fail(error)
+            raise
+        saved = FolderSaved(planned.nbytes, time.perf_counter())
+
+        def write() -> None:
+            planned.write(copy)
+            on_durable(saved)
+
+        return stager.submit(write)

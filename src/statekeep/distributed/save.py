@@ -1,0 +1,118 @@
+"""Save a folder checkpoint from any number of ranks, with one commit for all.
+
+Each rank speaks to rank 0 twice. In `plan` it sends an `Offer` and gets an `Order`. In `PlannedSave.write` it writes
+its files and sends a `Report`, and rank 0 commits the manifest.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
+
+from statekeep.distributed.exchange import Exchange, GaveUp
+from statekeep.distributed.group import Channel, Group
+from statekeep.distributed.messages import Offer, Order, Report
+from statekeep.distributed.parts import Leader, Part
+from statekeep.errors import CheckpointError
+from statekeep.native import commit
+from statekeep.native import folder as folders
+from statekeep.native.destination import Destination
+from statekeep.native.folder_writer import DataFileWriter, LinkSource
+from statekeep.native.manifest import StepRecord
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.tree import Branch, Snapshot
+from statekeep.storage.base import Path, as_path
+
+
+@dataclasses.dataclass(frozen=True)
+class JointSave:
+    """What to save where. One process is a group too."""
+
+    group: Group
+    dest: Destination
+    writers: Collection[int] | None = None
+    """The ranks that may write what several hold."""
+    step: StepRecord | None = None
+    link_from: LinkSource | None = None
+
+    @property
+    def folder(self) -> Path:
+        return as_path(self.dest.place, "A folder checkpoint")
+
+    def exchange(self) -> Exchange:
+        return self.group.together(f"save {self.folder.name}", Channel.SAVE)
+
+
+def plan(save: JointSave, capture: Callable[[], Snapshot]) -> "tuple[PlannedSave, Snapshot]":
+    """Returns the plan, and the arrays that this rank must write. Follow it with the plan's `write` or `fail`.
+
+    The state is captured in here, so that a rank which cannot capture it tells the others.
+    """
+    leader, orders = None, None
+    with contextlib.ExitStack() as on_error:
+        transaction = on_error.enter_context(commit.Transaction(save.folder))
+        with save.exchange() as exchange:
+            snapshot = capture()
+            names = trees.arrays(snapshot.tree)
+            part = Part(snapshot, names)
+            if (offers := exchange.gather(part.offer(), Offer)) is not None:
+                leader = Leader(part, offers, save.writers)
+                transaction.begin(overwrite=save.dest.overwrite)
+                orders = leader.orders(transaction.save)
+            order = exchange.scatter(orders, Order)
+        on_error.pop_all()
+    to_write = part.names_to_write(order)
+    arrays = {name: array.local_part() for array, name in names.items() if name in to_write}
+    return PlannedSave(save, part, order, leader, transaction), Snapshot(Branch("dict", arrays))
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedSave:
+    """A save that the ranks have agreed on. Any thread may finish it."""
+
+    save: JointSave
+    part: Part
+    order: Order
+    leader: Leader | None
+    """On rank 0."""
+    transaction: commit.Transaction
+    """Only rank 0's has been begun."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.part.names)
+
+    def write(self, arrays: Snapshot) -> None:
+        """`arrays` is what `plan` gave, or a copy of it."""
+        save = self.save
+        with self._finishing() as (exchange, files):
+            written = files.write(arrays.tree.items, self.order.branches, save.link_from)
+            reports = exchange.gather(self.part.report(written), Report)
+            if self.leader is not None and reports is not None:
+                manifest = self.leader.manifest(reports, self.order.save, save.step)
+                self.transaction.commit(
+                    folders.encode(manifest, save.folder),
+                    [file.name for file in manifest.files],
+                    overwrite=save.dest.overwrite,
+                    read_only=save.dest.read_only,
+                )
+
+    def fail(self, error: BaseException) -> None:
+        """In place of `write`: tell the other ranks, and clean up."""
+        with contextlib.suppress(Exception), self._finishing():
+            raise error
+
+    @contextlib.contextmanager
+    def _finishing(self) -> Iterator[tuple[Exchange, DataFileWriter]]:
+        group = self.save.group
+        files = DataFileWriter(self.save.dest, self.order.save, None if group.is_local else group.rank)
+        with self.transaction:
+            try:
+                with self.save.exchange() as exchange:
+                    yield exchange, files
+            except GaveUp:
+                files.discard()  # Rank 0 may have cleaned the folder up before a late rank wrote to it.
+                raise
+            except CheckpointError:
+                if group.is_broken and self.leader is None:  # Rank 0 may or may not have committed.
+                    commit.leave_marker(self.save.folder, self.order.save)
+                raise

@@ -1,0 +1,1 @@
+"""Ways to pass bytes between ranks."""

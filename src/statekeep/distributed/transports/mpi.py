@@ -1,0 +1,58 @@
+"""Messages between the ranks of an mpi4py communicator."""
+
+import collections
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+from statekeep.distributed.transports.base import Transport, poll
+
+
+def connect(group: object) -> Transport | None:
+    return MpiTransport(group) if isinstance(group, getattr(sys.modules.get("mpi4py.MPI"), "Intracomm", ())) else None
+
+
+class MpiTransport(Transport):
+    """Point to point, on a duplicate of the communicator."""
+
+    _TAG = 32_000
+    is_isolated = False
+
+    def __init__(self, communicator: Any) -> None:
+        self._mpi: Any = sys.modules["mpi4py.MPI"]
+        self._comm = communicator
+        self.rank, self.size = communicator.Get_rank(), communicator.Get_size()
+        self.allows_threads = self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
+        self._sending: dict[tuple[int, int], list[tuple[Any, bytes]]] = collections.defaultdict(list)
+        self._unfinished: object = None
+
+    def isolate(self) -> None:
+        self._comm, self.is_isolated = self._comm.Dup(), True
+
+    def send(self, channel: int, to: int, data: bytes) -> None:
+        self.delivered(channel, to)
+        self._sending[channel, to].append((self._comm.Isend(data, to, self._TAG + channel), data))
+
+    def receive(self, channel: int, sender: int) -> bytes | None:
+        status = self._mpi.Status()
+        message = self._comm.Improbe(sender, self._TAG + channel, status)
+        if message is None:
+            return None
+        data = bytearray(status.Get_count(self._mpi.BYTE))
+        message.Recv(data)
+        return bytes(data)
+
+    def delivered(self, channel: int, to: int) -> bool:
+        pending = self._sending[channel, to]
+        pending[:] = [item for item in pending if not item[0].Test()]
+        return not pending
+
+    def maximum(self, numbers: list[int], timeout: float) -> list[int]:
+        values = np.array(numbers, np.int64)
+        request = self._comm.Iallreduce(self._mpi.IN_PLACE, values, self._mpi.MAX)
+        if not poll(request.Test, time.monotonic() + timeout):
+            self._unfinished = request, values  # MPI may yet write to it.
+            raise RuntimeError("A rank did not join the reduction.")
+        return list(values.tolist())

@@ -1,0 +1,28 @@
+"""Every kind of group."""
+
+from typing import Any
+
+from statekeep.distributed.transports import mpi, torch
+from statekeep.distributed.transports.base import Transport
+
+TRANSPORTS = {
+    "a torch process group, such as torch.distributed.group.WORLD": torch.connect,
+    "an mpi4py communicator": mpi.connect,
+}
+
+_connected: dict[int, tuple[object, Transport]] = {}
+"""A transport counts its messages, so a group keeps the same one. The group is held so that its id is not reused."""
+
+
+def transport_for(group: object) -> Transport:
+    if id(group) not in _connected:
+        transport = next(filter(None, (connect(group) for connect in TRANSPORTS.values())), None)
+        if transport is None:
+            raise TypeError(f"group must be {', or '.join(TRANSPORTS)}, not a {type(group).__name__}.")
+        _connected[id(group)] = group, transport
+    return _connected[id(group)][1]
+
+
+def default_group() -> Any:
+    """The group that a run uses when it is given none."""
+    return torch.default_group()

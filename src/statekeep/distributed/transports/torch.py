@@ -1,0 +1,71 @@
+"""Messages between the ranks of a PyTorch process group."""
+
+import collections
+import datetime
+import os
+import sys
+from typing import Any
+
+from statekeep.adapters.torch import private
+from statekeep.distributed.transports.base import Transport
+
+
+def connect(group: object) -> Transport | None:
+    is_ours = isinstance(group, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ()))
+    return TorchTransport(group) if is_ours else None
+
+
+def default_group() -> Any:
+    """PyTorch's default process group, if the program has one."""
+    dist = sys.modules.get("torch.distributed")
+    return dist.group.WORLD if dist and dist.is_available() and dist.is_initialized() else None
+
+
+class TorchTransport(Transport):
+    """Through the key-value store that the process group was set up with."""
+
+    def __init__(self, group: Any) -> None:
+        self._dist: Any = sys.modules["torch.distributed"]
+        self._group = group
+        self.rank, self.size = group.rank(), group.size()
+        self._store = private.store_of(group)
+        # torchrun's store outlives the workers that it restarts.
+        self._prefix = f"statekeep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._counts: collections.Counter[tuple[int, int, int]] = collections.Counter()
+
+    def _key(self, route: tuple[int, int, int], offset: int = 0) -> str:
+        return f"{self._prefix}/{route}/{self._counts[route] + offset}"
+
+    def send(self, channel: int, to: int, data: bytes) -> None:
+        route = (channel, self.rank, to)
+        key, limit = self._key(route), 4 << 20  # The store takes no value over 8 MB.
+        parts = [data[at : at + limit] for at in range(0, len(data), limit)]
+        for number, part in enumerate(parts[1:], 1):
+            self._store.set(f"{key}/{number}", part)
+        self._store.set(key, len(parts).to_bytes(4, "little") + parts[0])
+        self._counts[route] += 1
+
+    def receive(self, channel: int, sender: int) -> bytes | None:
+        route = (channel, sender, self.rank)
+        if not self._store.check([key := self._key(route)]):
+            return None
+        first = self._store.get(key)
+        rest = [f"{key}/{number}" for number in range(1, int.from_bytes(first[:4], "little"))]
+        data = b"".join([first[4:], *map(self._store.get, rest)])
+        self._counts[route] += 1
+        try:
+            for used in (*rest, key):
+                self._store.delete_key(used)
+        except RuntimeError:  # The store's host saw the key go, and left before it answered.
+            pass
+        return data
+
+    def delivered(self, channel: int, to: int) -> bool:
+        return not self._store.check([self._key((channel, self.rank, to), -1)])
+
+    def maximum(self, numbers: list[int], timeout: float) -> list[int]:
+        device = private.device_for_collectives(self._group)
+        values = sys.modules["torch"].tensor(numbers, device=device)
+        work = self._dist.all_reduce(values, self._dist.ReduceOp.MAX, self._group, async_op=True)
+        work.wait(datetime.timedelta(seconds=timeout))
+        return list(values.tolist())

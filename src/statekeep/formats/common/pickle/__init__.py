@@ -1,0 +1,1 @@
+"""Pickles: parsed as data, never run, and written a block at a time."""

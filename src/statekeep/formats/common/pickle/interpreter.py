@@ -1,0 +1,205 @@
+"""Turn a parsed pickle into a tree. What is not on the allow-list below stays a record of its fields."""
+
+import collections
+import datetime
+import pathlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from statekeep.errors import listing, warn
+from statekeep.formats.common.pickle import ndarrays
+from statekeep.formats.common.pickle.unpickler import Global, Record
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.tree import Branch, Node
+from statekeep.snapshot.values import Tagged, is_key
+
+Rule = Callable[["Interpreter", Record], Any]
+
+
+class WithSiblings(NamedTuple):
+    """An entry that brings others, named under it: a quantized tensor and its scale."""
+
+    value: Any
+    siblings: dict[str, Any]
+
+
+class Interpreter:
+    def __init__(self, where: str, rules: Mapping[str, Rule]) -> None:
+        self.where = where
+        self._rules = {**STANDARD, **rules}
+        self._done: dict[int, tuple[object, Any]] = {}
+        self.unknown: dict[str, None] = {}
+        self._modules = 0
+
+    def tree(self, raw: Any) -> Node:
+        value = self.value(raw)
+        tree = trees.from_containers(_spread({"": value}) if type(value) is WithSiblings else value)
+        if self.unknown:
+            rows = listing([(name, "") for name in self.unknown], 30)
+            warn(f"{self.where} names classes that statekeep does not know; each is read as its plain fields:\n{rows}")
+        return tree
+
+    def value(self, raw: Any) -> Any:
+        if type(raw) in (type(None), bool, int, float, str, bytes, bytearray, Array):
+            return raw
+        if id(raw) not in self._done:
+            self._done[id(raw)] = raw, None  # What refers back to its own container is read as None.
+            self._done[id(raw)] = raw, self._convert(raw)
+        return self._done[id(raw)][1]
+
+    def _convert(self, raw: Any) -> Any:
+        if type(raw) is dict:
+            return self.mapping(raw)
+        if type(raw) in (list, tuple):
+            items = [self.value(item) for item in raw]
+            return _spread(dict(enumerate(items))) if WithSiblings in map(type, items) else type(raw)(items)
+        if type(raw) in (set, frozenset):
+            return type(raw)(map(self.key, raw))
+        if type(raw) is Global:
+            rule = self._rules.get("global")
+            return (rule and rule(self, Record(raw.name, ()))) or Tagged("class", raw.name)
+        if type(raw) is not Record:
+            raise ValueError("its pickle holds something that is not a value")
+        return self._rules.get(raw.name, Interpreter._fields)(self, raw)
+
+    def key(self, raw: Any) -> Any:
+        value = self.value(raw)
+        if type(value) is Array and not value.shape and type(raw) is Record and raw.name.endswith("scalar"):
+            return value.numpy().item()
+        if is_key(value):
+            return value
+        plain = ", ".join(repr(arg) for arg in getattr(raw, "args", ()) if type(arg) in (int, float, str))
+        return f"{getattr(raw, 'name', 'key')}({plain or len(self._done)})"
+
+    def mapping(self, raw: Mapping[Any, Any]) -> dict[Any, Any]:
+        return _spread({self.key(key): self.value(item) for key, item in raw.items()})
+
+    def _fields(self, record: Record) -> Any:
+        state = attributes(record)
+        if {"_parameters", "_buffers", "_modules"} <= state.keys():
+            return Branch("ordered", self.mapping(self._module_state(record, "")))
+        self.unknown[record.name] = None
+        if record.appended and not (state or record.items):
+            return self.value(record.appended)
+        fields = {**record.items, **state}
+        for name, extra in (("args", list(record.args)), ("items", record.appended)):
+            if extra:
+                fields.setdefault(name, extra)
+        if record.state is not None and not state:
+            fields.setdefault("state", record.state)
+        return Branch("object", self.mapping(fields))
+
+    def _module_state(self, module: Record, prefix: str) -> dict[str, Any]:
+        """What a whole `nn.Module` would give as its `state_dict`."""
+        self._modules += 1
+        if self._modules > trees.MAX_ENTRIES // 10:
+            raise ValueError("its pickle holds too many modules")
+        if not module.name.startswith("torch."):
+            self.unknown[module.name] = None
+        state = attributes(module)
+        passing = self.value(state.get("_non_persistent_buffers_set")) or ()
+        own = {**pairs(state.get("_parameters", {})), **pairs(state.get("_buffers", {}))}
+        found = {prefix + name: item for name, item in own.items() if item is not None and name not in passing}
+        for name, child in pairs(state.get("_modules", {})).items():
+            if type(child) is Record:
+                found.update(self._module_state(child, f"{prefix}{name}."))
+        return found
+
+
+def _spread(items: dict[Any, Any]) -> dict[Any, Any]:
+    if WithSiblings not in map(type, items.values()):
+        return items
+    spread = {}
+    for key, item in items.items():
+        spread[key] = item.value if type(item) is WithSiblings else item
+        if type(item) is WithSiblings:
+            spread.update({f"{trees.key_name(key)}/{name}": other for name, other in item.siblings.items()})
+    return spread
+
+
+def attributes(record: Record) -> dict[Any, Any]:
+    """An object's `__dict__` and slots."""
+    parts = record.state if type(record.state) is tuple and len(record.state) == 2 else (record.state,)
+    if not all(part is None or type(part) is dict for part in parts):
+        return {}
+    return {key: value for part in parts for key, value in (part or {}).items()}
+
+
+def pairs(raw: Any) -> dict[Any, Any]:
+    """The items of a dict, or of a record of one."""
+    if type(raw) is not Record:
+        return dict(raw)
+    given = [arg for arg in raw.args if type(arg) in (dict, list, tuple)]
+    return {**dict(given[0] if given else ()), **raw.items}
+
+
+def _ordered(interpreter: Interpreter, record: Record) -> Branch:
+    attrs = {}
+    if (versions := attributes(record).get("_metadata")) is not None:
+        attrs["_metadata"] = {
+            name: {key: item for key, item in pairs(row).items() if type(key) is str and type(item) in (bool, int)}
+            for name, row in pairs(versions).items()
+            if type(name) is str
+        }
+    return Branch("ordered", interpreter.mapping(pairs(record)), attrs)
+
+
+def _members(record: Record) -> list[Any]:
+    first = record.args[0] if record.args else ()
+    if type(first) not in (list, tuple, set, frozenset):
+        raise ValueError(f"its pickle makes a {record.name} from something that is not a list")
+    return [*first, *record.appended]
+
+
+def _numbers(record: Record) -> list[Any]:
+    if not all(type(arg) in (int, float) for arg in record.args):
+        raise ValueError(f"its pickle makes a {record.name} from something that is not a number")
+    return list(record.args)
+
+
+def _moment(interpreter: Interpreter, record: Record) -> Any:
+    cls = getattr(datetime, record.name.rpartition(".")[2])
+    zone = record.args[1] if len(record.args) > 1 else None
+    if zone is not None and zone.name != "datetime.timezone":
+        return interpreter._fields(record)
+    zones = [datetime.timezone(interpreter.value(zone.args[0]))] if zone else []
+    moment = cls(bytes(ndarrays.raw_bytes(record.args[0])), *zones)
+    return cls.fromisoformat(moment.isoformat())  # The pickled form is taken unchecked.
+
+
+STANDARD: dict[str, Rule] = {
+    "collections.OrderedDict": _ordered,
+    "collections.Counter": lambda interpreter, record: Branch("counter", interpreter.mapping(pairs(record))),
+    "collections.defaultdict": lambda interpreter, record: Branch("defaultdict", interpreter.mapping(pairs(record))),
+    "collections.deque": lambda interpreter, record: collections.deque(map(interpreter.value, _members(record))),
+    "argparse.Namespace": lambda interpreter, record: Branch("namespace", interpreter.mapping(attributes(record))),
+    "types.SimpleNamespace": lambda interpreter, record: Branch(
+        "simple-namespace", interpreter.mapping(attributes(record))
+    ),
+    "builtins.dict": lambda interpreter, record: interpreter.mapping(pairs(record)),
+    "builtins.list": lambda interpreter, record: interpreter.value(_members(record)),
+    "builtins.set": lambda interpreter, record: set(map(interpreter.key, _members(record))),
+    "builtins.frozenset": lambda interpreter, record: frozenset(map(interpreter.key, _members(record))),
+    "builtins.bytearray": lambda _, record: bytearray(ndarrays.raw_bytes(record)),
+    "builtins.complex": lambda _, record: complex(*_numbers(record)),
+    "datetime.timedelta": lambda _, record: datetime.timedelta(*_numbers(record)),
+    "numpy.dtype": lambda _, record: ndarrays.dtype(record),
+    **dict.fromkeys(("builtins.range", "builtins.xrange"), lambda _, record: range(*_numbers(record))),
+    **dict.fromkeys(("builtins.bytes", "_codecs.encode"), lambda _, record: bytes(ndarrays.raw_bytes(record))),
+    **dict.fromkeys(("datetime.datetime", "datetime.date", "datetime.time"), _moment),
+    **dict.fromkeys(("pathlib.Path", "pathlib.PosixPath"), lambda _, record: pathlib.Path(*record.args)),
+    "pathlib.PurePosixPath": lambda _, record: pathlib.PurePosixPath(*record.args),
+    **dict.fromkeys(
+        ("pathlib.WindowsPath", "pathlib.PureWindowsPath"),
+        lambda _, record: pathlib.PureWindowsPath(*record.args),
+    ),
+    **dict.fromkeys(
+        (
+            "numpy.core.multiarray._reconstruct",
+            "numpy.core.multiarray.scalar",
+            "numpy.core.numeric._frombuffer",
+        ),
+        lambda interpreter, record: interpreter.value(ndarrays.array(record)),
+    ),
+}

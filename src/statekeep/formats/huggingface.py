@@ -1,0 +1,48 @@
+"""Hugging Face's folders: a model's, and a Trainer's `checkpoint-N`. Their files are in other formats."""
+
+import contextlib
+import json
+
+from statekeep.errors import parsing
+from statekeep.formats.base import FolderSource
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.tree import Branch, Snapshot
+
+_MODEL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "diffusion_pytorch_model.safetensors",
+)
+_TRAINER_STATE = "trainer_state.json"
+
+
+def read_folder(source: FolderSource) -> Snapshot | None:
+    indexes = [name for name in source.names if name.lower().endswith(".safetensors.index.json")]
+    candidates = (*_MODEL_FILES, *(indexes if len(indexes) == 1 else ()))
+    if (model_file := next((name for name in candidates if name in source.names), None)) is None:
+        return None
+    if _TRAINER_STATE in source.names:
+        return _read_trainer_folder(source, model_file)
+    return source.open_part(source.folder / model_file)
+
+
+def _read_trainer_folder(source: FolderSource, model_file: str) -> Snapshot:
+    """The model goes under `model`, and each other file under its stem."""
+    with contextlib.ExitStack() as resources:
+        model = resources.enter_context(source.open_part(source.folder / model_file))
+        parts = {"model": model.tree}
+        for name in source.names:
+            if name in ("optimizer.pt", "scheduler.pt", "scaler.pt") or name.startswith("rng_state"):
+                parts[name.partition(".")[0]] = resources.enter_context(source.open_part(source.folder / name)).tree
+        with parsing(str(path := source.folder / _TRAINER_STATE)):
+            parts["trainer_state"] = trees.from_containers(json.loads(path.read_bytes()))
+        return Snapshot(
+            Branch("dict", parts),
+            model.metadata,
+            format=model.format,
+            exact_types=model.exact_types,
+            resources=resources.pop_all(),
+        )

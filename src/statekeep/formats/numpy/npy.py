@@ -1,0 +1,83 @@
+"""NumPy's file of one array."""
+
+import ast
+import io
+import math
+import re
+import struct
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from statekeep.formats.base import Source
+from statekeep.formats.common.flat import FlatValue
+from statekeep.formats.common.pickle import ndarrays, unpickler
+from statekeep.formats.common.pickle.emitter import Emitter
+from statekeep.formats.common.pickle.interpreter import Interpreter
+from statekeep.formats.common.pieces import FilePiece, OffsetPiece, c_strides, view_of
+from statekeep.snapshot import dtypes
+from statekeep.snapshot.arrays import Array, Piece, check_shape
+from statekeep.snapshot.tree import Node, Snapshot
+
+_MAGIC = b"\x93NUMPY"
+_MAX_HEADER = 1 << 16
+
+
+def recognises(source: Source) -> bool:
+    return source.head.startswith(_MAGIC)
+
+
+def read(source: Source) -> Snapshot:
+    reader = source.reader
+    raw = parse(reader.read, lambda _: FilePiece(reader, 0), reader.size, source.name)
+    return Snapshot(Interpreter(source.name, {}).tree(raw))
+
+
+def parse(read: Callable[[int, int], bytearray], piece: Callable[[int], Piece], size: int, where: str) -> Node:
+    """An array, or for text and objects what `Interpreter.tree` takes. `piece` is given the data's end."""
+    start = read(0, 12)
+    if not start.startswith(_MAGIC) or start[6] not in (1, 2, 3):
+        raise ValueError("an array does not start as a .npy file does")
+    offset, length = (
+        (10, *struct.unpack_from("<H", start, 8)) if start[6] == 1 else (12, *struct.unpack_from("<I", start, 8))
+    )
+    if length > _MAX_HEADER:
+        raise ValueError(f"an array has a header of {length:,} bytes")
+    text = read(offset, length).decode("utf-8" if start[6] == 3 else "latin1")
+    try:
+        header = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text).strip())  # Python 2 wrote 3L.
+        dtype = np.lib.format.descr_to_dtype(header["descr"])
+    except (SyntaxError, MemoryError, Warning):
+        raise ValueError("an array's header does not parse") from None
+    offset += length
+    shape, fortran = check_shape(header["shape"], dtype), bool(header["fortran_order"])
+    if dtype.hasobject:
+        return unpickler.load(io.BytesIO(read(offset, size - offset)), size)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes > size - offset:
+        raise ValueError(f"it is cut short: an array of shape {shape} has {size - offset:,} of {nbytes:,} bytes")
+    if dtype.kind in "SU":
+        return ndarrays.leaf(ndarrays.from_bytes(read(offset, nbytes), dtype, shape, fortran))
+    dtypes.name_of(dtypes.little(dtype))
+    strides = c_strides(shape[::-1])[::-1] if fortran else None
+    return view_of(OffsetPiece(piece(offset + nbytes), offset), nbytes, dtype, shape, where, strides=strides)
+
+
+def encode(entry: FlatValue) -> tuple[int, Iterator[bytes | memoryview]]:
+    """About how many bytes the entry takes as a .npy file, and the bytes."""
+    array = Array.of(np.array(entry)) if isinstance(entry, str) else entry
+
+    def blocks() -> Iterator[bytes | memoryview]:
+        descr = np.lib.format.dtype_to_descr(array.dtype) if array else "|O"
+        header = io.BytesIO()
+        fields = {"descr": descr, "fortran_order": False, "shape": array.shape if array else ()}
+        np.lib.format.write_array_header_1_0(header, fields)
+        yield header.getvalue()
+        if array is None:
+            emitter = Emitter()
+            emitter.numpy(None)
+            yield from emitter.chunks()
+        else:
+            yield from array.blocks()
+
+    return 512 + (array.nbytes if array else 0), blocks()

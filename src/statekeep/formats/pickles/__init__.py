@@ -1,1 +1,0 @@
-"""Pickles, read as inert data and written a block at a time."""

@@ -1,0 +1,66 @@
+"""Choose the format to write, and check the options against it."""
+
+from typing import Any
+
+from statekeep.errors import FormatError, UnsupportedValueError
+from statekeep.formats import table
+from statekeep.formats.base import Format
+from statekeep.native.destination import Destination
+from statekeep.snapshot.tree import Snapshot
+
+
+def choose_format(dest: Destination, name: str | None, *, joint: bool = False) -> Format:
+    """The format that a name, or else the destination's extension, selects. A joint save is a folder, with none."""
+    if joint and not name and dest.shard_size is None:
+        name = table.DEFAULT.name
+    if name is None:
+        name = _by_extension(dest)
+    writable = {row.name: row for row in table.FORMATS if row.write}
+    if (row := writable.get(name)) is None:
+        is_known = any(name == other.name for other in table.FORMATS)
+        problem = f"statekeep does not write {name}" if is_known else f"{name!r} is no format"
+        raise FormatError(f"{dest.place}: {problem}. Pass one of these as format: {', '.join(writable)}.")
+    if dest.compression and not row.compresses:
+        raise FormatError(f"{dest.place}: the {name} format has no compression. Leave compression out.")
+    if dest.shard_size is not None and row.write_sharded is None:
+        raise FormatError(f'{dest.place}: only format="{table.DEFAULT_FOR_SHARDS.name}" takes shard_size.')
+    return row
+
+
+def _by_extension(dest: Destination) -> str:
+    stem, _, rank = dest.place.name.lower().rpartition(".rank.")
+    filename = stem if stem and rank.isdigit() else dest.place.name.lower()
+    for extension, names in table.SHARED_EXTENSIONS.items():
+        if filename.endswith(extension):
+            raise FormatError(
+                f"{dest.place}: several formats use {extension}. Pass one of these as format: {', '.join(names)}."
+            )
+    default = table.DEFAULT if dest.shard_size is None else table.DEFAULT_FOR_SHARDS
+    return next((row for row in table.FORMATS if filename.endswith(row.extensions)), default).name
+
+
+def storable_metadata(row: Format, metadata: dict[str, Any]) -> dict[str, Any]:
+    """The part of the metadata that a format has a place for."""
+    rule = row.metadata or ()
+    return {
+        key: value
+        for key, value in metadata.items()
+        if (isinstance(value, rule) if isinstance(rule, type) else key in rule)
+    }
+
+
+def check_metadata(row: Format, metadata: dict[str, Any], dest: Destination) -> None:
+    storable = storable_metadata(row, metadata)
+    if lost := [key for key in metadata if key not in storable]:
+        rule = row.metadata
+        holds = "only text" if rule is str else f"only {', '.join(rule)}" if isinstance(rule, tuple) else "none"
+        raise UnsupportedValueError(
+            f"{dest.place}: the {row.name} format has no place for the metadata {lost}; it holds {holds}."
+        )
+
+
+def write(row: Format, snapshot: Snapshot, dest: Destination) -> None:
+    """`row` is what `choose_format` gave for this destination."""
+    writer = row.write_sharded if dest.shard_size else row.write
+    assert writer is not None
+    writer(snapshot, dest)

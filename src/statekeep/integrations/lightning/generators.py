@@ -1,0 +1,62 @@
+"""`Generators`."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+
+from statekeep.adapters import table as adapters
+from statekeep.adapters.versions import LIGHTNING
+from statekeep.distributed.transports.torch import default_group
+from statekeep.errors import warn
+
+
+class Generators(Callback):
+    """A callback that saves the global random generators with each checkpoint, so that a resume is exact.
+
+    A resumed Lightning run may skip or repeat a validation. So the numbers that are drawn between two training
+    batches are kept out of the stream that training sees.
+
+    Example:
+        ```python
+        import lightning
+        from statekeep.integrations.lightning import CheckpointIO, Generators
+
+        trainer = lightning.Trainer(plugins=[CheckpointIO()], callbacks=[Generators()])
+        ```
+    """
+
+    def __init__(self) -> None:
+        self._after_last_batch: dict[str, Any] | None = None
+
+    def _put_back(self) -> None:
+        if self._after_last_batch is not None:
+            adapters.set_generator_states(self._after_last_batch)
+        self._after_last_batch = None
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._after_last_batch = adapters.generator_states()
+
+    def on_train_epoch_start(self, *_: Any, **__: Any) -> None:
+        self._put_back()
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._put_back()
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._after_last_batch = None
+
+    def state_dict(self) -> dict[str, Any]:
+        states = [self._after_last_batch or adapters.generator_states()]
+        group = default_group()
+        if group is not None:  # Every rank is asked, and only rank 0's answer is written.
+            states *= group.size()
+            torch.distributed.all_gather_object(states, states[0])
+        return {"ranks": states}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if LIGHTNING.is_too_old:
+            warn(LIGHTNING.advice("An exact resume in mid-epoch"))
+        group = default_group()
+        rank = 0 if group is None else group.rank()
+        self._after_last_batch = state_dict["ranks"][rank] if rank < len(state_dict["ranks"]) else None

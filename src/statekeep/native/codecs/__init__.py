@@ -1,0 +1,1 @@
+"""Codecs: reversible changes to a block, such as compression."""

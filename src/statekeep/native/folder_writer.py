@@ -1,0 +1,114 @@
+"""Write one process's data files for a folder checkpoint. `commit.py` then makes them the checkpoint."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from statekeep.errors import CheckpointError
+from statekeep.native import file_writer
+from statekeep.native import folder as folders
+from statekeep.native.destination import Destination
+from statekeep.native.folder_reader import DataFiles
+from statekeep.native.hashing import content_hashes
+from statekeep.native.manifest import FileRecord, FolderManifest
+from statekeep.native.steps import RUN_KEY
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.tree import Branch, Snapshot
+from statekeep.storage.base import Path, as_path
+
+_OWN_FILE_FROM = 1 << 20
+_MOST_BRANCH_FILES = 6
+_LINK_FROM = 16 << 10
+_UNCHANGED = "unchanged"
+
+
+class WrittenFile(NamedTuple):
+    record: FileRecord
+    names: list[str]
+
+
+class LinkSource(NamedTuple):
+    """An earlier checkpoint, whose files are linked and not written again where their arrays have not changed."""
+
+    folder: Path
+    is_same_step: bool
+    """Then equal arrays are no sign that they will stay unchanged."""
+
+
+def large_branches(snapshot: Snapshot, names: Mapping[Array, str]) -> list[str]:
+    """The top-level branches that are large enough for a file of their own."""
+    tops = snapshot.tree.items if type(snapshot.tree) is Branch else {}
+    sizes = {key: 0 for key, node in tops.items() if type(node) is Branch and _is_file_name(key)}
+    for array, name in names.items():
+        if (top := name.partition("/")[0]) in sizes:
+            sizes[top] += array.nbytes
+    floor = min(_OWN_FILE_FROM, sum(array.nbytes for array in names) // 10 + 1)
+    largest = sorted(sizes, key=lambda top: -sizes[top])[:_MOST_BRANCH_FILES]
+    return list({top.lower(): top for top in largest if sizes[top] >= floor}.values())  # Some disks ignore case.
+
+
+def _is_file_name(key: object) -> bool:
+    return type(key) is str and bool(re.fullmatch(r"[A-Za-z]\w{0,40}", key, re.ASCII)) and key != _UNCHANGED
+
+
+class DataFileWriter:
+    def __init__(self, dest: Destination, save: str, rank: int | None) -> None:
+        self._dest = dest
+        self._folder = as_path(dest.place, "A folder checkpoint")
+        self._rank_suffix = "" if rank is None else f"-rank{rank}"
+        self._save = save
+        self._paths: list[Path] = []
+
+    def _new_path(self, stem: str) -> Path:
+        self._paths.append(self._folder / f"{stem}{self._rank_suffix}-{self._save}.safetensors")
+        return self._paths[-1]
+
+    def write(
+        self, arrays: Mapping[str, Array], branches: list[str], link_from: LinkSource | None
+    ) -> list[WrittenFile]:
+        """Each of `branches` gets a file, unchanged arrays get another, and the rest share one."""
+        written, unchanged = self._link(arrays, link_from) if link_from else ([], set())
+        linked = {name for file in written for name in file.names}
+        groups: dict[str, dict[str, Array]] = {}
+        for name, array in arrays.items():
+            if name not in linked:
+                top = name.partition("/")[0]
+                stem = top if top in branches else "state"
+                stem = f"{_UNCHANGED}{len(written)}" if name in unchanged else stem
+                groups.setdefault(stem, {})[name] = array
+        for stem, group in groups.items():
+            path = self._new_path(stem)
+            dest = dataclasses.replace(self._dest, place=path, overwrite=True)
+            checksum = file_writer.write(Snapshot(Branch("dict", dict(group))), dest, atomic=False)
+            written.append(WrittenFile(FileRecord(path.name, checksum), list(group)))
+        return written
+
+    def discard(self) -> None:
+        """Remove the files of a save that is known not to be committed."""
+        for path in self._paths:
+            with contextlib.suppress(OSError):
+                path.remove()
+
+    def _link(self, arrays: Mapping[str, Array], source: LinkSource) -> tuple[list[WrittenFile], set[str]]:
+        """Link each earlier file whose every array is unchanged. Also returns all the unchanged names."""
+        large = [name for name, a in arrays.items() if a.nbytes >= _LINK_FROM and not name.startswith(RUN_KEY)]
+        hashes = dict(zip(large, content_hashes(arrays[name] for name in large), strict=True))
+        written: list[WrittenFile] = []
+        unchanged: set[str] = set()
+        with contextlib.suppress(OSError, CheckpointError, ValueError):  # What cannot be linked is written.
+            contents = folders.read_manifest(source.folder, FolderManifest)
+            with contextlib.closing(DataFiles(source.folder, contents, verify=True)) as files:
+                for number, record in enumerate(contents.files):
+                    if record.name.rpartition("-")[0].partition("-")[2] != self._rank_suffix[1:]:
+                        continue  # Another rank's file.
+                    file, _ = files.open(number)
+                    same = [name for name in file.tensors if hashes.get(name) == file.content_hashes(name)]
+                    if not source.is_same_step:
+                        unchanged.update(same)
+                    if len(same) == len(file.tensors) and bool(file.encodings) == self._dest.compression:
+                        path = self._new_path(f"{_UNCHANGED}{len(written)}")
+                        if path.link_to(files.paths[number]):
+                            written.append(WrittenFile(FileRecord(path.name, record.checksum), same))
+        return written, unchanged

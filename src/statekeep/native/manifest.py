@@ -1,0 +1,145 @@
+"""The manifest: what a checkpoint holds, and where."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from statekeep.errors import FormatError, printable
+from statekeep.native import tree_json
+from statekeep.snapshot import dtypes
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array, Piece, check_shape
+from statekeep.snapshot.boxes import Shape
+from statekeep.snapshot.dtypes import DType
+from statekeep.snapshot.tree import Snapshot
+
+FORMAT_NAME = "statekeep"
+VERSION = 1
+
+_KINDS = frozenset({"numpy", "torch", "jax", "scalar", "bytes"})
+
+
+class ArrayRecord(msgspec.Struct, array_like=True, gc=False):
+    name: str
+    """The array's first name in the tree, under which files hold it."""
+    dtype: str
+    shape: tuple[int, ...]
+    kind: str
+
+
+class EncodingRecord(msgspec.Struct):
+    """How a tensor that went through a codec is stored."""
+
+    codec: str
+    size: Annotated[int, msgspec.Meta(ge=0)]
+    width: int
+    lengths: list[Annotated[int, msgspec.Meta(ge=1)]]
+    unencoded_hashes: str = msgspec.field(name="plain")
+
+
+class Manifest(msgspec.Struct, omit_defaults=True, kw_only=True):
+    version: int
+    tree: Any
+    arrays: list[ArrayRecord]
+    metadata: Any = None
+    excluded: list[str] = []
+
+
+class FileManifest(Manifest, omit_defaults=True, kw_only=True):
+    block_size: Annotated[int, msgspec.Meta(ge=4096, le=64 << 20)]
+    hashes: str
+    encodings: dict[str, EncodingRecord] = msgspec.field(name="packed", default_factory=dict)
+
+
+class FileRecord(msgspec.Struct, array_like=True, gc=False):
+    name: str
+    checksum: str
+
+
+class PieceRecord(msgspec.Struct, array_like=True, gc=False, frozen=True):
+    """A box of an array, held by a file under the array's name. With no box, it is the whole array."""
+
+    file: Annotated[int, msgspec.Meta(ge=0)]
+    start: tuple[int, ...] | None = None
+    shape: tuple[int, ...] | None = None
+
+
+class StepRecord(msgspec.Struct, omit_defaults=True):
+    step: int
+    epoch: int
+    serial: int
+    """Counts a run's saves, which tells the later of two saves of one step."""
+    metrics: dict[str, float | str] = {}
+    metric: str | None = None
+    mode: str = "min"
+
+
+class FolderManifest(Manifest, omit_defaults=True, kw_only=True):
+    save: str
+    files: list[FileRecord]
+    layouts: list[list[PieceRecord]]
+    layout_of: list[Annotated[int, msgspec.Meta(ge=0)]]
+    run: StepRecord | None = None
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+_M = TypeVar("_M")
+
+
+def decode(text: Any, kind: type[_M], where: str) -> _M:
+    version = msgspec.json.decode(text, type=_Versioned).version
+    if version != VERSION:
+        raise FormatError(
+            f"{where} is in statekeep format {version}, and this statekeep reads up to {VERSION}. Upgrade it."
+        )
+    return msgspec.json.decode(text, type=kind)
+
+
+def describe(snapshot: Snapshot) -> tuple[dict[str, Any], dict[Array, str]]:
+    """The fields of `Manifest` for a snapshot, and its arrays with their names, in the table's order."""
+    names = trees.arrays(snapshot.tree)
+    number = {array: position for position, array in enumerate(names)}.__getitem__
+    fields = {
+        "version": VERSION,
+        "tree": tree_json.encode(snapshot.tree, number),
+        "arrays": [ArrayRecord(name, dtypes.name_of(a.dtype), a.shape, a.kind) for a, name in names.items()],
+        "excluded": snapshot.excluded,
+    }
+    if snapshot.metadata:
+        fields["metadata"] = tree_json.encode(trees.from_containers(snapshot.metadata), number)
+    return fields, names
+
+
+def to_snapshot(
+    contents: Manifest, where: str, pieces: Callable[[int, str, DType, Shape], Sequence[Piece]]
+) -> Snapshot:
+    """`pieces` finds the bytes of an array, given its place in the table, name, dtype and shape."""
+    arrays = []
+    known: dict[tuple[str, Shape, str], DType] = {}
+    for position, record in enumerate(contents.arrays):
+        key = (record.dtype, record.shape, record.kind)
+        if (dtype := known.get(key)) is None:
+            dtype = known[key] = _dtype(record, where)
+            check_shape(record.shape, dtype)
+        arrays.append(Array(dtype, record.shape, pieces(position, record.name, dtype, record.shape), record.kind))
+    metadata = trees.to_containers(tree_json.decode(contents.metadata, (), where)) or {}
+    tree = tree_json.decode(contents.tree, arrays, where)
+    return Snapshot(
+        tree, dict(metadata), contents.excluded, FORMAT_NAME, exact_types=True, source=where, checksummed=True
+    )
+
+
+def _dtype(record: ArrayRecord, where: str) -> DType:
+    try:
+        if record.kind in _KINDS:
+            return dtypes.parse(record.dtype)
+    except ValueError:
+        pass
+    raise FormatError(
+        f"{where}: {printable(record.name)} is a {record.kind!r} array of {record.dtype!r}, "
+        "which is new to this statekeep. Upgrade it."
+    )

@@ -1,0 +1,39 @@
+"""A restore's second step: read the arrays, and then hand each object its state.
+
+The two halves are separate so that ranks can make sure, in between, that all of them could read.
+"""
+
+from typing import Any
+
+from statekeep.errors import CorruptCheckpointError, MismatchError, UnsupportedValueError
+from statekeep.objects import hints
+from statekeep.objects.match import Match
+from statekeep.runtime.collector import gc_paused
+from statekeep.snapshot import transfer
+
+
+def check(match: Match, *, strict: bool) -> None:
+    """Raise if the match must not be applied. Nothing has changed yet."""
+    if strict and not match.findings.all_fit:
+        raise MismatchError(hints.explain(match))
+    if match.update and match.update.replaces and not match.copy:
+        raise UnsupportedValueError(
+            f"This {type(match.target).__name__} cannot be changed in place. "
+            "Use statekeep.load(source, like=target), or restore a dict that holds it."
+        )
+
+
+def read_arrays(match: Match) -> None:
+    try:
+        match.snapshot.check()
+        with gc_paused():
+            transfer.fill(match.reads)
+    except CorruptCheckpointError as error:
+        if match.copy:
+            raise
+        raise CorruptCheckpointError(f"{error}\nThe target may be partly filled: restore it again.") from error
+
+
+def update_objects(match: Match) -> Any:
+    """Returns the target, or its filled copy."""
+    return match.update.apply() if match.update else match.target

@@ -1,0 +1,132 @@
+"""Live objects to a snapshot. Arrays are not copied: their pieces point at the live memory."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from statekeep.adapters import table as adapters
+from statekeep.adapters.base import WRAPPED_KEY, ArrayType, Attrs, LiveBranch, Refused, Role
+from statekeep.adapters.table import NOT_PLAIN
+from statekeep.errors import UnsupportedValueError
+from statekeep.runtime.collector import gc_paused
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.selection import NameFilter, select
+from statekeep.snapshot.tree import Branch, Limits, Node, Snapshot, key_name, place_in_tree, prefix_of
+from statekeep.snapshot.values import class_name
+
+_BYTES_AS_ARRAY = 64 << 10
+
+
+def capture(state: object, name_filter: NameFilter, rank: int | None = None) -> Snapshot:
+    """With a `rank`, generators and loaders are stored per rank, as `PerRank` always is."""
+    walk = _Walk(name_filter, rank)
+    with gc_paused():
+        snapshot = Snapshot(walk.visit(state, None))
+        walk.record_parameter_names()
+        snapshot = select(snapshot, name_filter=name_filter)
+        for name, leaf in trees.leaves(snapshot.tree).items():  # This also refuses two leaves with one name.
+            if type(leaf) is Refused:
+                raise UnsupportedValueError(f"{place_in_tree(name)} {leaf}, or leave it out with exclude.")
+    name_filter.warn_of_unused()
+    return snapshot
+
+
+def stateful_objects(state: object) -> list[Any]:
+    """The models, optimizers and other stateful objects in a state."""
+    walk = _Walk(NameFilter(), None)
+    walk.visit(state, None)
+    return walk.stateful_objects
+
+
+class _Captured(NamedTuple):
+    array: Array
+    first_name: str | None
+    value: object
+    """Held, so that no other array can get its address, and with that its identity."""
+
+
+class _Walk:
+    def __init__(self, name_filter: NameFilter, rank: int | None) -> None:
+        self._name_filter, self._rank = name_filter, rank
+        self._limits = Limits()
+        self._arrays: dict[Hashable, _Captured] = {}
+        self._optimizers: list[tuple[Branch, LiveBranch]] = []
+        self._is_in_per_rank_state = False
+        self.stateful_objects: list[Any] = []
+
+    def visit(self, value: Any, name: str | None) -> Node:
+        """What cannot be saved becomes a `Refused` leaf, which is an error only if it is not excluded."""
+        try:
+            if (array_type := adapters.array_type(value)) is not None:
+                return self._array(array_type, value, name)
+            if type(value) is bytes and len(value) >= _BYTES_AS_ARRAY:
+                return Array.of(np.frombuffer(value, np.uint8), "bytes")
+            if (leaf := adapters.as_plain(value)) is not NOT_PLAIN:
+                return leaf
+            if (live := adapters.as_branch(value)) is None:
+                raise Refused(
+                    f"is a {class_name(type(value))}, which statekeep cannot save without pickling. "
+                    "Give it state_dict and load_state_dict, use statekeep.register"
+                )
+            if live.role is Role.PER_RANK:
+                return self._per_rank(live.items[WRAPPED_KEY], name, None)
+            if live.differs_by_rank and self._rank is not None and not self._is_in_per_rank_state:
+                return self._per_rank(value, name, live.attrs)
+            return self._branch(value, live, name)
+        except Refused as refusal:
+            return refusal
+        except UnsupportedValueError as error:
+            if name is not None and self._name_filter.excludes(name):
+                return Refused(error)
+            raise
+
+    def _array(self, array_type: ArrayType, value: object, name: str | None) -> Array:
+        identity = array_type.identity(value)
+        if (known := self._arrays.get(identity)) is None:
+            known = self._arrays[identity] = _Captured(array_type.capture(value), name, value)
+        return known.array
+
+    def _branch(self, value: object, live: LiveBranch, name: str | None) -> Branch:
+        self._limits.enter(value, len(live.items), name)
+        prefix, items = prefix_of(name), {}
+        try:
+            for live_key, item in live.items.items():
+                if type(live_key) is str:
+                    items[live_key] = self.visit(item, prefix + live_key)
+                elif (key := adapters.as_key(live_key)) is not NOT_PLAIN:
+                    items[key] = self.visit(item, prefix + key_name(key))
+                else:
+                    raise Refused(f"has a {class_name(type(live_key))} as a key. Use plain values as keys")
+        finally:
+            self._limits.leave(value)
+        branch = Branch(live.kind, items, live.attrs)
+        if live.owner is not None:
+            self.stateful_objects.append(live.owner)
+        if live.parameters is not None:
+            self._optimizers.append((branch, live))
+        return branch
+
+    def _per_rank(self, value: object, name: str | None, attrs: Attrs | None) -> Node:
+        if self._is_in_per_rank_state:
+            return self.visit(value, name)
+        rank = self._rank or 0
+        # No tie crosses into per-rank state, since the other ranks may not have that tie.
+        shared_arrays, self._arrays, self._is_in_per_rank_state = self._arrays, {}, True
+        try:
+            return Branch("ranks", {rank: self.visit(value, f"{prefix_of(name)}{rank}")}, attrs)
+        finally:
+            self._arrays, self._is_in_per_rank_state = shared_arrays, False
+
+    def record_parameter_names(self) -> None:
+        """Note with each optimizer what its parameters are called in the state, so that its slots can follow them."""
+        for branch, live in self._optimizers:
+            names = [self._first_name(parameter) for parameter in live.parameters or ()]
+            if any(names):
+                branch.attrs = {**branch.attrs, "parameters": names}
+
+    def _first_name(self, value: object) -> str | None:
+        array_type = adapters.array_type(value)
+        known = self._arrays.get(array_type.identity(value)) if array_type else None
+        return known.first_name if known else None

@@ -1,0 +1,103 @@
+"""The running account of a match: what was found, and what is to be read."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from statekeep.adapters import table as adapters
+from statekeep.adapters.base import Target
+from statekeep.objects import coercion
+from statekeep.objects.build import Builder
+from statekeep.snapshot.arrays import Array, LivePiece
+from statekeep.snapshot.index import NameIndex, names_under
+from statekeep.snapshot.selection import NameFilter
+from statekeep.snapshot.tree import Branch, Node, Snapshot
+
+
+@dataclasses.dataclass
+class Findings:
+    """How the target's names compare with the file's. `RestoreReport` says what each means."""
+
+    unused: dict[str, None]
+    """The file's entries that nothing has taken, in order."""
+    wanted: set[str] = dataclasses.field(default_factory=set)
+    """The target's entries."""
+    restored: list[str] = dataclasses.field(default_factory=list)
+    missing: list[str] = dataclasses.field(default_factory=list)
+    unexpected: list[str] = dataclasses.field(default_factory=list)
+    mismatched: dict[str, str] = dataclasses.field(default_factory=dict)
+    """With the reason for each."""
+    cast: list[str] = dataclasses.field(default_factory=list)
+    sharded: list[str] = dataclasses.field(default_factory=list)
+    """The arrays of which this process has only a part."""
+
+    @property
+    def all_fit(self) -> bool:
+        return not (self.missing or self.unexpected or self.mismatched)
+
+
+class Ledger:
+    """This is the `MatchContext` that adapters see, and that class says what the methods do."""
+
+    def __init__(self, snapshot: Snapshot, name_filter: NameFilter) -> None:
+        self.stored = NameIndex(snapshot, name_filter)
+        self.exact_types = snapshot.exact_types
+        self.findings = Findings(unused=dict.fromkeys(self.stored.leaves))
+        self._builder = Builder(snapshot.source)
+        self._reads: list[tuple[Array, LivePiece]] = []
+        self._first_names: dict[Hashable, tuple[str, object]] = {}
+        """The array is held too, so that no other can get its address, and with that its identity."""
+
+    @property
+    def reads(self) -> list[tuple[Array, LivePiece]]:
+        return [*self._reads, *self._builder.reads]
+
+    def note_array(self, name: str, value: object, identity: Hashable) -> None:
+        self.findings.wanted.add(name)
+        self._first_names.setdefault(identity, (name, value))
+
+    def name_of(self, array: object) -> str | None:
+        array_type = adapters.array_type(array)
+        known = self._first_names.get(array_type.identity(array)) if array_type else None
+        return known[0] if known else None
+
+    def note_restored(self, name: str) -> None:
+        self.findings.restored.append(name)
+        self.findings.unused.pop(name, None)
+
+    def note_missing(self, name: str) -> None:
+        if not self.stored.is_excluded(name):
+            self.findings.missing.append(name)
+
+    def note_mismatch(self, name: str, reason: str) -> None:
+        self.findings.mismatched[name] = reason
+        self.mark_used(name)
+
+    def mark_used(self, name: str | None) -> list[str]:
+        names = names_under(name, self.stored[name]) if name in self.stored else []
+        for used in names:
+            self.findings.unused.pop(used, None)
+        return names
+
+    def is_unused(self, name: str, node: Node) -> bool:
+        return all(entry in self.findings.unused for entry in names_under(name, node))
+
+    def plan_read(self, name: str, array: Array, target: Target) -> None:
+        if array.dtype != target.array.dtype:
+            self.findings.cast.append(name)
+        if target.piece.box is not None:
+            self.findings.sharded.append(name)
+        self._reads.append((array, target.piece))
+        self.note_restored(name)
+
+    def plan_build(self, name: str | None, node: Node, current: object) -> Callable[[], Any]:
+        self.findings.restored += self.mark_used(name if type(node) is Branch else name or "")
+        value = coercion.coerce(current, node, exact_types=self.exact_types)
+        if value is not coercion.AS_STORED:
+            return lambda: value
+        self._builder.allocate(node)
+        return lambda: self._builder.make(node)
+
+    def close(self) -> Findings:
+        self.findings.unexpected = [name for name in self.findings.unused if not self.stored.is_excluded(name)]
+        return self.findings

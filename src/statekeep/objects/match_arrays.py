@@ -1,0 +1,93 @@
+"""Match the target's arrays with the file's: shapes, dtypes and ties."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from statekeep.adapters.base import ArrayType
+from statekeep.objects import updates
+from statekeep.objects.ledger import Ledger
+from statekeep.objects.updates import Update
+from statekeep.snapshot import dtypes, transfer
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.tree import Node
+
+
+class _Matched(NamedTuple):
+    name: str
+    stored: Array
+    update: Update | None
+
+
+class ArrayMatcher:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._matched: dict[Hashable, _Matched] = {}
+        """By identity, each live array under the first of its names that the file has."""
+        self._not_in_file: list[tuple[Hashable, str]] = []
+
+    def match(self, array_type: ArrayType, value: Any, name: str, *, copy: bool) -> Update | None:
+        ledger, identity = self._ledger, array_type.identity(value)
+        ledger.note_array(name, value, identity)
+        if name not in ledger.stored.leaves:
+            self._not_in_file.append((identity, name))
+            # An array that cannot be filled in place is replaced under all its tied names.
+            is_replaced = copy or not array_type.fills_in_place(value)
+            return Update(lambda: self._result(identity, value), False) if is_replaced else None
+
+        stored = ledger.stored.leaves[name]
+        if (tied := self._matched.get(identity)) is not None:
+            if tied.stored is stored or (type(stored) is Array and transfer.same_bytes(tied.stored, stored)):
+                ledger.note_restored(name)
+                return tied.update
+            if not copy and array_type.fills_in_place(value):
+                ledger.note_mismatch(name, f"tied to {tied.name} in the target, and different from it in the file")
+                return None
+
+        target = array_type.target(value, copy=copy)
+        wanted = target.array
+        if type(stored) is not Array or stored.shape != wanted.shape or stored.dtype != wanted.dtype:
+            try:
+                stored = _fitted(stored, wanted, exact_types=ledger.exact_types)
+            except _DoesNotFit as reason:
+                ledger.note_mismatch(name, str(reason))
+                return None
+        ledger.plan_read(name, stored, target)
+        update = updates.finish_array(target)
+        self._matched.setdefault(identity, _Matched(name, stored, update))
+        return update
+
+    def note_missing(self) -> None:
+        """Called after the walk, since a tied array needs only one of its names in the file."""
+        for identity, name in self._not_in_file:
+            if identity not in self._matched:
+                self._ledger.note_missing(name)
+
+    def _result(self, identity: Hashable, value: object) -> Any:
+        update = self._matched[identity].update if identity in self._matched else None
+        return update.apply() if update else value
+
+
+class _DoesNotFit(Exception):
+    """The text says why."""
+
+
+def _fitted(stored: Node, wanted: Array, *, exact_types: bool) -> Array:
+    """A stored entry that differs from `wanted` in type, shape or dtype, as an array that can fill it."""
+    is_one_number = wanted.nbytes == wanted.dtype.itemsize
+    if type(stored) is not Array:
+        if is_one_number and type(stored) in (bool, int, float):
+            with np.errstate(all="ignore"):
+                values = np.full(wanted.shape, stored).astype(wanted.dtype)
+            if dtypes.is_float(wanted.dtype) or values.item() == stored:
+                return Array.of(values)
+        raise _DoesNotFit(f"a plain value in the file, an array of shape {wanted.shape} in the target")
+    # Some formats have no arrays without dimensions, and store them with shape (1,).
+    if stored.shape != wanted.shape and not (is_one_number and not exact_types and stored.shape == (1,)):
+        raise _DoesNotFit(f"shape {stored.shape} in the file, {wanted.shape} in the target")
+    if stored.dtype != wanted.dtype and not (dtypes.is_float(stored.dtype) and dtypes.is_float(wanted.dtype)):
+        raise _DoesNotFit(
+            f"dtype {dtypes.name_of(stored.dtype)} in the file, {dtypes.name_of(wanted.dtype)} in the target"
+        )
+    return stored if stored.shape == wanted.shape else Array(stored.dtype, wanted.shape, stored.pieces)

@@ -1,0 +1,79 @@
+"""Checkpointers save, resume and remove checkpoints, in an order that never leaves a job without a durable one.
+
+They know nothing of training loops. `Run` and the integrations decide when to call them.
+"""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+from statekeep.api.background import Write, stager
+from statekeep.api.reading import read_with
+from statekeep.api.save import save
+from statekeep.distributed.group import Group
+from statekeep.native.manifest import FORMAT_NAME
+from statekeep.objects.build import Builder
+from statekeep.snapshot.tree import Snapshot
+from statekeep.storage.base import as_path
+from statekeep.storage.locating import Location, locate
+
+
+class Checkpointer:
+    """Has at most one write under way. The next call that waits for it raises its error."""
+
+    def __init__(self, *, background: bool, compression: bool) -> None:
+        self._background, self._compression = background, compression
+        self._write: Write | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A trainer may be pickled for its child processes, and the write is not theirs."""
+        return {**vars(self), "_write": None}
+
+    def has_failed(self) -> bool:
+        return self._write is not None and self._write.done() and self._write.unseen_error() is not None
+
+    def wait_without_raising(self) -> None:
+        if self._write is not None:
+            self._write.unseen_error()
+
+    def wait(self) -> None:
+        self.wait_without_raising()
+        write, self._write = self._write, None
+        if write is not None:
+            write.result()
+
+
+class FileCheckpointer(Checkpointer):
+    """For a trainer that names its own checkpoints, and decides which to remove."""
+
+    def save(self, state: object, path: Location, *, wait: bool = False) -> None:
+        self.wait()
+        background = self._background and not wait
+        write = save(state, path, format=FORMAT_NAME, compression=self._compression, background=background)
+        self._write = cast("Write | None", write)
+
+    def load(
+        self, path: Location, *, device: object = None, find_class: Callable[[str], type | None] | None = None
+    ) -> Any:
+        """`find_class` is as for `Builder`."""
+
+        def build(stored: Snapshot) -> Any:
+            stored.check()
+            return Builder(stored.source, device=device, find_class=find_class).build(stored.tree)
+
+        self.wait()
+        stager.wait()  # Another checkpointer may be writing this file.
+        return read_with(locate(path), Group(), build)
+
+    def remove(self, path: Location) -> None:
+        """The file goes only once the one that is being written is durable."""
+        place, earlier = as_path(locate(path), "Removing a checkpoint"), self._write
+        if earlier is None:
+            place.remove()
+            return
+
+        def remove_after_write() -> None:
+            earlier.result()
+            place.remove()
+
+        with stager.lock:
+            self._write = stager.submit(remove_after_write)

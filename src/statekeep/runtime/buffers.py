@@ -1,0 +1,63 @@
+"""Page-aligned buffers that are reused, and views of memory that a framework owns."""
+
+import contextlib
+import ctypes
+import mmap
+import sys
+from collections.abc import Iterator
+
+BLOCK = 4 << 20
+"""The unit of work and of checksums: large enough for the disk, small enough to stay in cache."""
+
+PAGE = 4096
+
+_POOLED = BLOCK + 16 * PAGE  # A block that starts in mid-page, or that a codec framed, needs a little more.
+_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18
+_WRITABLE = 0x200
+_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_pool: list[memoryview] = []
+
+
+def allocate(size: int) -> memoryview:
+    """Page-aligned memory, on huge pages where there are any, that a forked child does not share."""
+    if sys.platform != "linux":
+        return memoryview(mmap.mmap(-1, max(size, 1)))
+    huge = 2 << 20
+    length = -(-size // huge) * huge if size > huge else max(size, 1)  # Linux aligns only whole huge pages.
+    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Without the second, each fork of a loader worker would make our next write to a page copy it.
+    for advice, extent in ((_MADV_HUGEPAGE, size - size % huge), (_MADV_WIPEONFORK, length)):
+        with contextlib.suppress(OSError):
+            memory.madvise(advice, 0, extent)
+    return memoryview(memory)[: max(size, 1)]
+
+
+def at_address(address: int, size: int) -> memoryview:
+    """Writable memory that something else owns. Keep the owner alive for as long as the view."""
+    view: memoryview = _from_memory(address, size, _WRITABLE)
+    return view
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Fresh memory fills about twice as fast on huge pages. NumPy asks for them, and PyTorch does not."""
+    if sys.platform == "linux" and size >= BLOCK:
+        start = address + -address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), _MADV_HUGEPAGE)
+
+
+@contextlib.contextmanager
+def scratch(size: int) -> Iterator[memoryview]:
+    """Borrow `size` page-aligned bytes."""
+    if size > _POOLED:
+        yield allocate(size)
+        return
+    try:
+        buffer = _pool.pop()
+    except IndexError:
+        buffer = allocate(_POOLED)
+    try:
+        yield buffer[:size]
+    finally:
+        _pool.append(buffer)

@@ -1,0 +1,172 @@
+"""Write a local file atomically and durably: a temporary file, fsync, rename, fsync of the folder."""
+
+import contextlib
+import errno
+import io
+import os
+import re
+import stat
+import sys
+import threading
+from collections.abc import Iterator
+from typing import IO
+
+from statekeep.runtime import buffers
+from statekeep.runtime.buffers import BLOCK, PAGE
+from statekeep.storage.files import Writer
+from statekeep.storage.local import locks, system
+
+_LEFTOVER = re.compile(r"\.statekeep-([0-9a-f]{16}\.tmp|swap\.lock)")
+
+
+def temporary_in(folder: str) -> str:
+    return os.path.join(folder, f".statekeep-{os.urandom(8).hex()}.tmp")
+
+
+def remove_leftovers(folder: str) -> None:
+    """Remove what killed writes left in a folder."""
+    with contextlib.suppress(OSError):
+        for name in filter(_LEFTOVER.fullmatch, os.listdir(folder)):
+            with contextlib.suppress(OSError):
+                locks.is_abandoned(os.path.join(folder, name), remove=True)
+
+
+@contextlib.contextmanager
+def folder_lock(folder: str) -> Iterator[None]:
+    held = locks.hold(os.path.join(folder, ".statekeep-swap.lock"))
+    try:
+        yield
+    finally:
+        held.remove()
+
+
+class LocalWriter(Writer):
+    def __init__(self, path: str, name: str, *, overwrite: bool, read_only: bool, atomic: bool) -> None:
+        self._path, self._name = path, name
+        self._overwrite, self._read_only = overwrite, read_only
+        self._folder = os.path.dirname(path)
+        self._stream: io.BufferedRandom | None = None
+        self._direct = self._reserved = False
+        self._end = 0
+        self._shared_pages: dict[int, tuple[bytearray, int]] = {}
+        self._lock = threading.Lock()
+        temporary = temporary_in(self._folder) if atomic else path
+        try:
+            system.make_folders(self._folder)
+            if atomic:
+                remove_leftovers(self._folder)
+            self._file = locks.hold_new(temporary)
+        except OSError as error:
+            if error.filename in (None, temporary):
+                error.filename = name
+            raise
+
+    @property
+    def stream(self) -> IO[bytes]:
+        if self._stream is None:
+            if self._reserved:  # What `expect` set up serves only `range_at`.
+                system.set_direct(self._file.fd, False)
+                os.ftruncate(self._file.fd, 0)
+            self._stream = io.BufferedRandom(io.FileIO(self._file.fd, "r+", closefd=False), 1 << 20)
+        return self._stream
+
+    def expect(self, size: int, *, exact: bool = True) -> None:
+        if size >= BLOCK and self._stream is None:
+            self._reserved = True
+            try:
+                system.reserve(self._file.fd, -(-size // PAGE) * PAGE)
+            except OSError:
+                if exact:
+                    raise
+                os.ftruncate(self._file.fd, 0)
+            self._direct = system.set_direct(self._file.fd, True)
+
+    @contextlib.contextmanager
+    def range_at(self, offset: int, size: int) -> Iterator[memoryview]:
+        """Direct I/O takes whole pages, so the last range to touch a shared page writes all of it."""
+        first = offset - offset % PAGE
+        start, end = offset - first, offset - first + size
+        length = -(-end // PAGE) * PAGE
+        with buffers.scratch(length) as pages:
+            yield pages[start:end]
+            low, high = 0, length
+            with self._lock:
+                self._end = max(self._end, offset + size)
+                if start and not self._add_to_shared_page(first, pages[:PAGE], start, min(end, PAGE)):
+                    low = PAGE
+                if end % PAGE and (length > PAGE or not start):
+                    last = length - PAGE
+                    if not self._add_to_shared_page(first + last, pages[last:], 0, end - last):
+                        high = last
+            self._write(pages[low:high], first + low)
+
+    def _add_to_shared_page(self, position: int, page: memoryview, start: int, end: int) -> bool:
+        """Add a range's part to a shared page. If that completes it, fill `page` and return True."""
+        content, count = self._shared_pages.pop(position, (bytearray(PAGE), 0))
+        content[start:end] = page[start:end]
+        count += end - start
+        if count < PAGE:
+            self._shared_pages[position] = content, count
+            return False
+        page[:] = content
+        return True
+
+    def _write(self, data: memoryview, offset: int) -> None:
+        while len(data):
+            direct = self._direct
+            try:
+                count = system.write_at(self._file.fd, data, offset)
+            except OSError as error:
+                if not direct or error.errno != errno.EINVAL:
+                    raise
+                system.set_direct(self._file.fd, False)  # Some file systems take the flag and then refuse.
+                self._direct = False
+            else:
+                data, offset = data[count:], offset + count
+
+    def commit(self) -> None:
+        fd = self._file.fd
+        if self._stream is not None:
+            self._stream.close()
+        else:
+            for position, (content, _) in self._shared_pages.items():
+                with buffers.scratch(PAGE) as page:
+                    page[:] = content
+                    self._write(page if self._direct else page[: self._end - position], position)
+            os.ftruncate(fd, self._end)
+        if self._read_only:
+            os.chmod(self._file.path, stat.S_IMODE(os.fstat(fd).st_mode) & ~0o222)
+        system.sync_file(fd)
+        if self._file.path != self._path:
+            self._publish()
+        system.sync_folder(self._folder)  # The rename itself is lost in a power cut without this.
+        self._file.release()
+
+    def _publish(self) -> None:
+        if sys.platform == "win32":  # It renames no open file, and replaces no read-only one.
+            self._file.release()
+            if self._overwrite and os.path.exists(self._path):
+                os.chmod(self._path, stat.S_IWRITE)
+        if self._overwrite:
+            os.replace(self._file.path, self._path)
+            return
+        try:
+            os.link(self._file.path, self._path)
+        except OSError as error:
+            if error.errno not in system.NO_LINKS:
+                raise
+            with folder_lock(self._folder):
+                if os.path.lexists(self._path):
+                    raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
+                os.replace(self._file.path, self._path)
+        else:
+            os.unlink(self._file.path)
+
+    def abort(self, error: BaseException) -> None:
+        if self._stream is not None:
+            with contextlib.suppress(OSError, ValueError):
+                self._stream.raw.close()  # Drops what is buffered, which must never reach a reused descriptor.
+        self._file.remove()
+        if isinstance(error, OSError) and error.errno and error.filename in (None, self._file.path):
+            error.filename = self._name
+            del error.filename2

@@ -1,0 +1,28 @@
+"""Tell which kind of storage a user's argument names."""
+
+import os
+import re
+from typing import IO, Any, TypeAlias
+
+from statekeep.storage.base import Place
+from statekeep.storage.bucket import BucketPath
+from statekeep.storage.fileobject import FileObject
+from statekeep.storage.local.path import LocalPath
+
+Location: TypeAlias = str | os.PathLike[str] | IO[bytes]
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+def locate(where: Any) -> Place:
+    """The place that a path, a URL or a binary file object stands for. Touches nothing."""
+    if isinstance(where, Place):
+        return where
+    if isinstance(where, str | bytes | os.PathLike):
+        text = os.fsdecode(where)
+        if _URL.match(text):
+            return BucketPath.parse(text)
+        return LocalPath(os.path.expanduser(text))
+    if hasattr(where, "read") or hasattr(where, "write"):
+        return FileObject(where)
+    raise TypeError(f"Expected a path, a URL or a binary file object, not a {type(where).__name__}.")
