@@ -64,6 +64,10 @@ def test_a_job_resumes_bit_identical_and_its_ranks_agree(layout, tmp_path):
         assert raw_bytes.read(tmp_path / f"whole.rank{rank}") == raw_bytes.read(tmp_path / f"broken.rank{rank}")
 
 
+def test_fsdp2_gradients_that_are_zeroed_in_place_still_hold_a_save_back(tmp_path):
+    job(2, "accumulate_into_zeros", tmp_path)
+
+
 def test_another_world_size_goes_on_from_the_same_place_and_warns_once(tmp_path):
     unwatched(2, "train", tmp_path / "run", "ddp", "SIGTERM 0 3")
     started = job(1, "train", tmp_path / "run", "ddp")

@@ -1,5 +1,6 @@
 """Programs that each rank of a job runs: `python torch_jobs.py NAME FOLDER ...`."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -158,6 +159,26 @@ def train(folder, layout, stop="", damage=""):
                     os.kill(os.getpid(), getattr(signal, stop.split()[0]))
     sk.save(state, f"{folder}.result", group=WORLD)
     raw_bytes.write(state, f"{folder}.rank{RANK}")
+
+
+def accumulate_into_zeros(folder):
+    """Gradients that are zeroed in place, and that FSDP2 reduces at every backward pass, are pending all the same."""
+
+    def job(name, crash_at=None):
+        model = build("fsdp")["model"]
+        state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.1, foreach=True)}
+        with contextlib.suppress(KeyError), sk.Run(folder / name, state, every=1) as run:
+            for step in run.steps(6):
+                if step == crash_at:
+                    raise KeyError
+                model(torch.randn(2, 7)).square().sum().backward()
+                if step % 2:
+                    state["optimizer"].step()
+                    state["optimizer"].zero_grad(set_to_none=False)
+        return raw_bytes.of(state)
+
+    job("broken", 3)
+    assert job("broken") == job("whole")
 
 
 def die(folder, victim, phase):

@@ -17,6 +17,11 @@ from statekeep.adapters.torch.tensors import local
 from statekeep.adapters.versions import PYTORCH
 
 
+def _change_count(grad: torch.Tensor) -> int:
+    """FSDP2 adds to a DTensor's local shard, whose changes are counted apart."""
+    return private.change_count(grad) + private.change_count(local(grad))
+
+
 class _Watched:
     """An optimizer, and the gradients that its last step used."""
 
@@ -32,13 +37,13 @@ class _Watched:
     def note_step(self, *_: object) -> None:
         self.stepped = True
         grads = (parameter.grad for parameter in self.parameters())
-        self._used = {id(grad): (weakref.ref(grad), private.change_count(grad)) for grad in grads if grad is not None}
+        self._used = {id(grad): (weakref.ref(grad), _change_count(grad)) for grad in grads if grad is not None}
 
     def is_pending(self, grad: torch.Tensor | None) -> bool:
         if grad is None:
             return False
         used = self._used.get(id(grad))
-        if used is not None and used[0]() is grad and used[1] == private.change_count(grad):
+        if used is not None and used[0]() is grad and used[1] == _change_count(grad):
             return False
         return bool((private.sparse_values(grad) if grad.is_sparse else local(grad)).any())
 
