@@ -103,3 +103,18 @@ def test_an_overdue_save_warns_and_takes_the_gradients_along(tmp_path):
         train(220)
     assert [step.step for step in sk.Run(tmp_path).checkpoints] == [209, 220]
     assert train(230) == 230
+
+
+class Forwarding:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __getattr__(self, name):
+        return getattr(self.loader, name)
+
+
+def test_a_wrapper_that_forwards_attributes_is_stored_like_the_loader(tmp_path):
+    loader = sk.resumable(data.DataLoader(Lines(), 2))
+    sk.save({"batches": loader}, tmp_path / "bare.safetensors")
+    sk.save({"batches": Forwarding(loader)}, tmp_path / "wrapped.safetensors")
+    assert (tmp_path / "wrapped.safetensors").read_bytes() == (tmp_path / "bare.safetensors").read_bytes()

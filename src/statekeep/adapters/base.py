@@ -22,7 +22,7 @@ class Refused(Exception):
     """This value cannot be saved or filled. The text completes "The entry ... "."""
 
 
-class Target(NamedTuple):
+class ReadTarget(NamedTuple):
     """Memory to read an array into."""
 
     array: Array
@@ -52,7 +52,7 @@ class ArrayType(abc.ABC):
         """If not, a restore puts a new array in its place."""
 
     @abc.abstractmethod
-    def target(self, value: Any, *, copy: bool) -> Target:
+    def target(self, value: Any, *, copy: bool) -> ReadTarget:
         """With `copy`, the array is left alone and another like it is made."""
 
 
@@ -92,7 +92,7 @@ class MatchContext(Protocol):
     def mark_used(self, name: str | None) -> object:
         """Do not report the file's entries at and below this name as unexpected."""
 
-    def plan_read(self, name: str, array: Array, target: Target) -> None:
+    def plan_read(self, name: str, array: Array, target: ReadTarget) -> None:
         """Have a stored array read into the target."""
 
     def plan_build(self, name: str | None, node: Node, current: object) -> Callable[[], Any]:
@@ -132,7 +132,7 @@ class LiveBranch:
     """An optimizer's, in the order of its slots. Their names are saved with it."""
     custom_match: Callable[[MatchContext, str | None], CustomMatch] | None = None
     """In place of matching the items by name. It is given the branch's name."""
-    without_values: Callable[[], list[str]] | None = None
+    names_on_meta: Callable[[], list[str]] | None = None
     """The names, within a model, of the arrays that have no memory behind them."""
 
 
@@ -181,7 +181,7 @@ class Adapter:
 
     # New objects, for a load.
 
-    def new_array(self, array: Array, device: Any) -> Target | None:
+    def new_array(self, array: Array, device: Any) -> ReadTarget | None:
         """None if the framework lacks the dtype."""
         return None
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from statekeep.adapters import numpy
-from statekeep.adapters.base import Adapter, ArrayType, Target
+from statekeep.adapters.base import Adapter, ArrayType, ReadTarget
 from statekeep.snapshot import dtypes
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.dtypes import NDArray
@@ -33,7 +33,7 @@ class _Converted(ArrayType):
     def fills_in_place(self, value: Any) -> bool:
         return _setter(value) is not None
 
-    def target(self, value: Any, *, copy: bool) -> Target:
+    def target(self, value: Any, *, copy: bool) -> ReadTarget:
         values = np.array(_to_numpy(value))
         if copy or (setter := _setter(value)) is None:
             return numpy.target_of(values, lambda: _like(value, values), replaces=True)

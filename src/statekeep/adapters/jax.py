@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from statekeep.adapters import numpy
-from statekeep.adapters.base import Adapter, ArrayType, Attrs, Items, LiveBranch, Refused, Role, Target
+from statekeep.adapters.base import Adapter, ArrayType, Attrs, Items, LiveBranch, ReadTarget, Refused, Role
 from statekeep.adapters.versions import FLAX, JAX
 from statekeep.errors import warn
 from statekeep.snapshot import dtypes
@@ -26,7 +26,7 @@ class JaxAdapter(Adapter):
             return _random_key_branch(value)
         return _nnx_branch(value) or _pytree_branch(value)
 
-    def new_array(self, array: Array, device: Any) -> Target | None:
+    def new_array(self, array: Array, device: Any) -> ReadTarget | None:
         if array.dtype.kind in "USMm" or array.dtype.names:
             return None
         values = np.empty(array.shape, array.dtype)
@@ -64,7 +64,7 @@ class _JaxArray(ArrayType):
     def fills_in_place(self, value: Any) -> bool:
         return False
 
-    def target(self, value: Any, *, copy: bool) -> Target:
+    def target(self, value: Any, *, copy: bool) -> ReadTarget:
         values = np.empty(value.shape, value.dtype)
         with JAX.needed_for("Restoring a JAX array"):
             is_placed = isinstance(value, jax.ShapeDtypeStruct) or value.committed

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from statekeep.adapters.base import Adapter, ArrayType, LiveBranch, Refused, Target, generator_branch
+from statekeep.adapters.base import Adapter, ArrayType, LiveBranch, ReadTarget, Refused, generator_branch
 from statekeep.adapters.generators import GlobalGenerator
 from statekeep.snapshot import dtypes
 from statekeep.snapshot.arrays import MAX_DIMENSIONS, Array, NumpyPiece
 from statekeep.snapshot.dtypes import NDArray
 
 
-def target_of(values: NDArray, finish: Callable[[], Any] | None = None, *, replaces: bool = False) -> Target:
+def target_of(values: NDArray, finish: Callable[[], Any] | None = None, *, replaces: bool = False) -> ReadTarget:
     piece = NumpyPiece(values)
-    return Target(Array(piece.dtype, piece.shape, (piece,)), piece, finish, replaces)
+    return ReadTarget(Array(piece.dtype, piece.shape, (piece,)), piece, finish, replaces)
 
 
-def new_array(array: Array) -> Target:
+def new_array(array: Array) -> ReadTarget:
     """NumPy has every dtype that a snapshot can hold."""
     values = np.empty(array.shape, array.dtype)
     by_kind: dict[str, Callable[[], Any]] = {"scalar": lambda: values[()], "bytes": values.tobytes}
@@ -44,7 +44,7 @@ class _NdArray(ArrayType):
     def fills_in_place(self, value: Any) -> bool:
         return isinstance(value, np.ndarray) and value.flags.writeable
 
-    def target(self, value: Any, *, copy: bool) -> Target:
+    def target(self, value: Any, *, copy: bool) -> ReadTarget:
         self.capture(value)  # What cannot be saved cannot be filled either.
         if self.fills_in_place(value) and not copy:
             return target_of(np.asarray(value))
@@ -93,5 +93,5 @@ class NumpyAdapter(Adapter):
             return generator_branch(bits.state, lambda state: setattr(bits, "state", state))
         return None
 
-    def new_array(self, array: Array, device: Any) -> Target:
+    def new_array(self, array: Array, device: Any) -> ReadTarget:
         return new_array(array)

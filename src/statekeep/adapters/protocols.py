@@ -15,6 +15,9 @@ from statekeep.adapters.base import WRAPPED_KEY, Adapter, LiveBranch, Role, as_i
 class PerRankStateful:
     """A base for stateful objects whose state is each rank's own, and is handed back whole. New ranks get rank 0's."""
 
+    _statekeep_per_rank = True
+    """An attribute, so that a wrapper which forwards `state_dict` forwards this too."""
+
 
 class ProtocolAdapter(Adapter):
     def __init__(self, is_array: Callable[[object], bool]) -> None:
@@ -24,7 +27,7 @@ class ProtocolAdapter(Adapter):
         if (branch := _by_protocol(value)) is None:
             return None
         branch.owner = value
-        if isinstance(value, PerRankStateful):
+        if getattr(value, "_statekeep_per_rank", False) is True:
             branch.role, branch.differs_by_rank, branch.attrs = Role.OPAQUE, True, {"shared": True}
         elif branch.items and all(map(self._is_array, branch.items.values())):
             branch.role = Role.MODEL

@@ -75,7 +75,7 @@ def load(
             return _restore(like, stored, selection, ranks, strict=True, copy=True)[0]
         tree = selection.of(stored).tree
         selection.name_filter.warn_of_unused()
-        framework = into or (None if device is None else _framework_to_place(tree, device))
+        framework = _framework_to_place(tree, device) if into is None and device is not None else into
         stored.check()
         return Builder(stored.source, framework, device, None if ranks.is_local else ranks.rank).build(tree)
 

@@ -13,8 +13,7 @@ def choose_format(dest: Destination, name: str | None, *, joint: bool = False) -
     """The format that a name, or else the destination's extension, selects. A joint save is a folder, with none."""
     if joint and not name and dest.shard_size is None:
         name = table.DEFAULT.name
-    if name is None:
-        name = _by_extension(dest)
+    name = name or _by_extension(dest)
     writable = {row.name: row for row in table.FORMATS if row.write}
     if (row := writable.get(name)) is None:
         is_known = any(name == other.name for other in table.FORMATS)

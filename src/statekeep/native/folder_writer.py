@@ -34,7 +34,7 @@ class LinkSource(NamedTuple):
 
     folder: Path
     is_same_step: bool
-    """Then equal arrays are no sign that they will stay unchanged."""
+    """No training lies between two saves of one step, so that an array is equal does not show that it is frozen."""
 
 
 def large_branches(snapshot: Snapshot, names: Mapping[Array, str]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from statekeep.adapters import containers, numpy
 from statekeep.adapters import table as adapters
-from statekeep.adapters.base import WRAPPED_ATTRS, WRAPPED_KEY, Adapter, Target
+from statekeep.adapters.base import WRAPPED_ATTRS, WRAPPED_KEY, Adapter, ReadTarget
 from statekeep.adapters.registered import PerRank
 from statekeep.errors import CheckpointError
 from statekeep.runtime.collector import gc_paused
@@ -30,12 +30,12 @@ class Builder:
         rank: int | None = None,
         find_class: Callable[[str], type | None] | None = None,
     ) -> None:
-        if into is not None and into not in adapters.frameworks():
+        if into is not None and into not in list(adapters.frameworks()):
             *others, last = (f'"{name}"' for name in adapters.frameworks())
             raise ValueError(f"into must be {', '.join(others)} or {last}, not {into!r}.")
         self._where, self._into, self._device, self._rank, self._find_class = where, into, device, rank, find_class
         self._adapters: dict[str, Adapter] = {}
-        self._targets: dict[Array, Target] = {}
+        self._targets: dict[Array, ReadTarget] = {}
         self._made: dict[Array, Any] = {}
         self.reads: list[tuple[Array, LivePiece]] = []
         """What must be read between `allocate` and `make`."""

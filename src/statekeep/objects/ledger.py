@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from statekeep.adapters import table as adapters
-from statekeep.adapters.base import Target
+from statekeep.adapters.base import ReadTarget
 from statekeep.objects import coercion
 from statekeep.objects.build import Builder
 from statekeep.snapshot.arrays import Array, LivePiece
@@ -82,7 +82,7 @@ class Ledger:
     def is_unused(self, name: str, node: Node) -> bool:
         return all(entry in self.findings.unused for entry in names_under(name, node))
 
-    def plan_read(self, name: str, array: Array, target: Target) -> None:
+    def plan_read(self, name: str, array: Array, target: ReadTarget) -> None:
         if array.dtype != target.array.dtype:
             self.findings.cast.append(name)
         if target.piece.box is not None:

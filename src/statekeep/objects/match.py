@@ -36,7 +36,7 @@ class Match:
     findings: Findings
     reads: list[tuple[Array, LivePiece]]
     update: Update | None
-    without_values: list[tuple[str, Callable[[], list[str]]]]
+    meta_checks: list[tuple[str, Callable[[], list[str]]]]
     """For each model: its names' prefix, and what lists its arrays that have no memory behind them."""
 
 
@@ -59,7 +59,7 @@ def _match_as_named(target: object, snapshot: Snapshot, name_filter: NameFilter,
     arrays.note_missing()
     for custom in walk.custom_matches:
         custom.match()
-    return Match(target, snapshot, copy, ledger.close(), ledger.reads, update, walk.without_values)
+    return Match(target, snapshot, copy, ledger.close(), ledger.reads, update, walk.meta_checks)
 
 
 class _Mode(NamedTuple):
@@ -82,7 +82,7 @@ class _Walk:
         self._limits = Limits()
         self._deep_copies: dict[int, Any] = {}
         self.custom_matches: list[CustomMatch] = []
-        self.without_values: list[tuple[str, Callable[[], list[str]]]] = []
+        self.meta_checks: list[tuple[str, Callable[[], list[str]]]] = []
 
     def visit(self, value: Any, name: str | None, mode: _Mode) -> Update | None:
         try:
@@ -151,8 +151,8 @@ class _Walk:
             return Update(custom.apply, False)
         if live.role is Role.CONTAINER and name is not None and _is_growing_record(live, mode):
             return self._take_whole(value, name, mode)
-        if live.without_values is not None:
-            self.without_values.append((prefix_of(name), live.without_values))
+        if live.names_on_meta is not None:
+            self.meta_checks.append((prefix_of(name), live.names_on_meta))
 
         inner = mode
         if live.role.reports_its_state:

@@ -39,7 +39,7 @@ class RestoreReport:
 
 def report(match: Match) -> RestoreReport:
     """Call this once the match has been applied."""
-    on_meta = [prefix + name for prefix, names in match.without_values for name in names()]
+    on_meta = [prefix + name for prefix, names in match.meta_checks for name in names()]
     if on_meta:
         rows = listing([(name, "") for name in on_meta])
         warn(f"{match.snapshot.source} does not hold these, so they are still on the meta device:\n{rows}")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from statekeep.adapters import containers
-from statekeep.adapters.base import Attrs, LiveBranch, Target
+from statekeep.adapters.base import Attrs, LiveBranch, ReadTarget
 
 
 class Update(NamedTuple):
@@ -18,7 +18,7 @@ class Update(NamedTuple):
     """Whether that is another object, which the place's container must take in."""
 
 
-def finish_array(target: Target) -> Update | None:
+def finish_array(target: ReadTarget) -> Update | None:
     """Tied names share this update, so it makes its array only once."""
     return None if target.finish is None else Update(functools.cache(target.finish), target.replaces)
 

@@ -28,9 +28,9 @@ class _Where(enum.Enum):
     IN_EPOCH = enum.auto()
     """In an epoch's body, and in no item."""
     IN_ITEM = enum.auto()
-    """In an item that is not finished. It may have been left by `break`, if the epoch around it goes on."""
+    """In an unfinished item, or in the rest of an epoch whose item was left by `break`. The two look the same."""
     LEFT_ITEM = enum.auto()
-    """A `break` or an exception has left an item unfinished, and every loop with it."""
+    """Outside every loop, after a `break` or an exception that left an item unfinished."""
 
 
 class Loops:
@@ -71,8 +71,10 @@ class Loops:
         if self._depth:
             raise RuntimeError("run.epochs must be the outermost of the run's loops.")
         progress.address = LoopAddress(min(count, progress.epoch))
-        if progress.epoch >= count:
-            replay.arrive() if progress.address == replay.goal else replay.skip_loop(is_one_pass=False)
+        if progress.epoch >= count and progress.address == replay.goal:
+            replay.arrive()
+        elif progress.epoch >= count:
+            replay.skip_loop(is_one_pass=False)
         while progress.epoch < count:
             if replay.phase is not Phase.LIVE and replay.goal.in_epoch:
                 replay.begin_epoch_again()
@@ -119,14 +121,15 @@ class Loops:
     def _enter_loop(self, until: int | None) -> bool:
         """Give a `batches` or `steps` loop its address. False if it had ended before the step was saved."""
         progress, replay = self._progress, self._replay
-        if self._depth > progress.address.in_epoch:
+        epoch_loops = 1 if progress.address.in_epoch else 0
+        if self._depth > epoch_loops:
             raise RuntimeError("run.batches and run.steps count steps, so one cannot run inside another.")
         progress.address, self._item_is_unfinished = progress.address.next_loop(), False
         is_one_pass = until is None
         if is_one_pass and not progress.address.in_epoch:
-            replay.begin_as_of_entering()
-        has_nothing_left = until is None or until <= progress.step
-        if replay.phase is not Phase.LIVE and progress.address < replay.goal and has_nothing_left:
+            replay.begin_from_the_top()
+        goes_further = until is not None and until > progress.step
+        if replay.phase is not Phase.LIVE and progress.address < replay.goal and not goes_further:
             replay.skip_loop(is_one_pass=is_one_pass)
             return False
         replay.arrive()
@@ -193,7 +196,7 @@ class Loops:
             self._progress.step, self._step_was_given = step, True
         self._schedule.request(metrics)
         if where in (_Where.OUTSIDE, _Where.LEFT_ITEM) and self._replay.phase is not Phase.REPLAYING:
-            self._replay.abandon()
+            self._replay.go_live()
             self._save_point(must_save=True)
 
     def leave(self) -> int:

@@ -40,10 +40,11 @@ class Passes:
     ) -> tuple[Resumable[T], Start]:
         """`spans_passes` is true of a loop with `until`. `saved_at` is given only to the loop that ends a replay."""
         loader, here, saved = self._wrap(source), progress.address, self._saved_state
+        was_saved_in_a_pass = saved_at is not None and self.address == saved_at
         if saved is None:
             goes_on = spans_passes and loader is self._current and loader.position > 0
             start = Start.REST_OF_PASS if goes_on else Start.NEW_PASS
-        elif saved_at is not None and self.address == saved_at and (here == saved_at or spans_passes):
+        elif was_saved_in_a_pass and (here == saved_at or spans_passes):
             loader.load_state_dict(saved)
             start = Start.AFTER_PASS if saved["epoch"] == progress.passes else Start.REST_OF_PASS
         else:

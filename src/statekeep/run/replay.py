@@ -49,8 +49,8 @@ class Replay:
         if self._phase is Phase.RESTORED:
             self._phase, self._fingerprints = Phase.REPLAYING, self._checkpointer.fingerprints()
 
-    def begin_as_of_entering(self) -> None:
-        """All the code since the run was entered may have been the top of an epoch, so it counts as replayed."""
+    def begin_from_the_top(self) -> None:
+        """Count all the code since the run was entered as replayed: it may be the top of an epoch of the program's."""
         if self._phase is Phase.RESTORED and self._fingerprints_on_entering is not None:
             self._phase, self._fingerprints = Phase.REPLAYING, self._fingerprints_on_entering
 
@@ -68,7 +68,7 @@ class Replay:
 
     def arrive(self) -> None:
         resumed, phase = self._resumed, self._phase
-        self.abandon()
+        self.go_live()
         if resumed is None:
             return
         if phase is Phase.REPLAYING:  # It may have stepped a scheduler or zeroed a running sum a second time.
@@ -77,8 +77,8 @@ class Replay:
         self._restore_generators_and_gradients(resumed)
         self._gradients.begin_item()
 
-    def abandon(self) -> None:
-        """What the program holds now is what counts."""
+    def go_live(self) -> None:
+        """End the replay, and keep what the program holds now."""
         self._phase, self._resumed = Phase.LIVE, None
 
     def warn_if_never_arrived(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from statekeep.adapters.base import Adapter, ArrayType, LiveBranch, Target, generator_branch
+from statekeep.adapters.base import Adapter, ArrayType, LiveBranch, ReadTarget, generator_branch
 from statekeep.adapters.gradients import Gradients
 from statekeep.adapters.loaders import Loader
 from statekeep.adapters.torch import generators, gradients, loader, modules, optimizer, tensors
@@ -38,7 +38,7 @@ class TorchAdapter(Adapter):
             return generator_branch({"state": value.get_state()}, lambda state: value.set_state(state["state"]))
         return None
 
-    def new_array(self, array: Array, device: Any) -> Target | None:
+    def new_array(self, array: Array, device: Any) -> ReadTarget | None:
         return tensors.new_array(array, device)
 
     def from_tagged(self, value: Tagged) -> Any:

@@ -49,7 +49,7 @@ def as_branch(module: torch.nn.Module) -> LiveBranch:
         load=load,
         any_shape=frozenset(name for name, key in keys.items() if takes_any_shape(key)),
         owner=module,
-        without_values=lambda: _names_on_meta(module),
+        names_on_meta=lambda: _names_on_meta(module),
     )
 
 

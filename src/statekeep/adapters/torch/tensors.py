@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from statekeep.adapters.base import ArrayType, Refused, Target
+from statekeep.adapters.base import ArrayType, ReadTarget, Refused
 from statekeep.adapters.torch import private
 from statekeep.adapters.torch.pieces import HostPiece, RelayedPiece
 from statekeep.adapters.versions import PYTORCH
@@ -103,7 +103,7 @@ class _Tensor(ArrayType):
     def fills_in_place(self, value: torch.Tensor) -> bool:
         return True  # One on `meta` keeps its identity too.
 
-    def target(self, value: torch.Tensor, *, copy: bool) -> Target:
+    def target(self, value: torch.Tensor, *, copy: bool) -> ReadTarget:
         if not copy and not value.is_meta:
             return _target(value, None, replaces=False)
         new = _empty_like(value)
@@ -131,9 +131,9 @@ class _Tensor(ArrayType):
 TENSOR = _Tensor()
 
 
-def _target(tensor: torch.Tensor, finish: Callable[[], Any] | None, *, replaces: bool) -> Target:
+def _target(tensor: torch.Tensor, finish: Callable[[], Any] | None, *, replaces: bool) -> ReadTarget:
     array = TENSOR.capture(tensor)
-    return Target(array, array.pieces[0], finish, replaces)  # type: ignore[arg-type]
+    return ReadTarget(array, array.pieces[0], finish, replaces)  # type: ignore[arg-type]
 
 
 def _on_huge_pages(new: torch.Tensor) -> torch.Tensor:
@@ -149,13 +149,13 @@ def _empty_like(tensor: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
     return _on_huge_pages(torch.empty_like(tensor.detach(), dtype=dtype, device=device))
 
 
-def new_like(parameter: torch.Tensor, dtype: torch.dtype) -> Target:
+def new_like(parameter: torch.Tensor, dtype: torch.dtype) -> ReadTarget:
     """A new tensor with a parameter's shape, device, strides and sharding."""
     new = _empty_like(parameter, dtype)
     return _target(new, lambda: new, replaces=True)
 
 
-def new_array(array: Array, device: Any = None) -> Target | None:
+def new_array(array: Array, device: Any = None) -> ReadTarget | None:
     """None for a dtype that PyTorch lacks."""
     if (dtype := torch_dtype(array.dtype)) is None:
         return None
