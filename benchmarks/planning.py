@@ -52,7 +52,7 @@ def report_of(part, rank, order):
     for name in sorted(part.names_to_write(order)):
         files.setdefault(name.partition("/")[0], []).append(name)
     records = (FileRecord(f"{stem}-rank{rank}-{SAVE}.safetensors", "0" * 32) for stem in files)
-    return part.report([folder_writer.WrittenFile(*pair) for pair in zip(records, files.values(), strict=True)])
+    return part.report([folder_writer.WrittenFile(*pair) for pair in zip(records, files.values(), strict=True)], [])
 
 
 def timed(work):

@@ -22,13 +22,15 @@ SIGNATURES = {
     "compression=False, shard_size=None, overwrite=False, decryption_key=None",
     "verify": "source, *, decryption_key=None",
     "diff": "a, b, *, rtol=0, atol=0, decryption_key=None",
+    "average": "sources, dest, *, weights=None, root=None, overwrite=False, decryption_key=None",
     "register": "cls, *, name, to_state, from_state",
     "resumable": "loader",
     "PerRank": "value",
     "Keep": "*, last=None, best=None, metric=None, mode='min', every=None",
     "Run": "folder, state=None, *, every=None, keep=None, resume='latest', name='step_{step:08d}', background=True, "
     "signals=(<Signals.SIGTERM: 15>,), exclude=None, compression=False, link_unchanged=False, group=None, "
-    "writers=None, timeout=None",
+    "writers=None, timeout=None, on_nan='warn', on_save=None",
+    "Run.follow": "self, timeout=None",
     "Run.epochs": "self, n",
     "Run.batches": "self, loader, until=None",
     "Run.steps": "self, n",
@@ -37,13 +39,13 @@ SIGNATURES = {
     "Run.wait": "self",
 }
 MEMBERS = {
-    "Run": "batches best checkpoints epochs latest report save step steps wait",
-    "Step": "metrics path step",
+    "Run": "batches best checkpoints epochs follow latest report save step steps wait",
+    "Step": "epoch has_nan metrics nbytes path step time",
     "Resumable": "load_state_dict sampler set_epoch state_dict",
     "Checkpoint": "close values",
     "ArrayInfo": "dtype nbytes shape",
     "RestoreReport": "cast mismatched missing on_meta restored unexpected",
-    "Verification": "arrays checksummed format nbytes",
+    "Verification": "arrays checksummed format nbytes step",
     "Diff": "added changed removed reshaped",
     "Change": "after before count max_abs",
 }
@@ -81,7 +83,7 @@ def test_the_reference_has_an_entry_for_every_public_name():
     }
 
 
-@pytest.mark.parametrize("name", ["save", "load", "restore", "open", "convert", "verify", "diff"])
+@pytest.mark.parametrize("name", ["save", "load", "restore", "open", "convert", "verify", "diff", "average"])
 def test_the_reference_gives_the_real_signature(name):
     assert f"`{name}({signature(getattr(sk, name))})`" in (ROOT / "docs" / "api.md").read_text()
 
@@ -101,11 +103,14 @@ def test_members(name):
 def test_the_commands_flags():
     commands = typer.main.get_command(app).commands
     assert {name: " ".join(p.opts[0] for p in command.params) for name, command in commands.items()} == {
-        "inspect": "source --stats --all --json --key-file",
-        "verify": "source --json --key-file",
-        "diff": "a b --rtol --atol --json --key-file",
+        "inspect": "source --stats --all --json --key-file --step",
+        "verify": "source --json --key-file --step",
+        "diff": "a b --rtol --atol --json --key-file --root --include --exclude --rename",
         "convert": "source dest --format --root --include --exclude --rename --dtype --compression --shard-size "
-        "--overwrite --json --key-file",
+        "--overwrite --json --key-file --step",
+        "average": "sources dest --weights --root --overwrite --json --key-file",
+        "prune": "run --last --best --every --dry-run --metric --mode --name --json",
+        "copy": "source dest --step --json",
     }
 
 

@@ -1,6 +1,7 @@
 """Save and restore machine-learning training state: durably, verified, at the speed of the disk."""
 
 from statekeep.adapters.registered import PerRank, register
+from statekeep.api.average import average
 from statekeep.api.convert import convert
 from statekeep.api.diff import Change, Diff, diff
 from statekeep.api.inspect import ArrayInfo, Checkpoint, Verification, open, verify
@@ -40,6 +41,7 @@ __all__ = [
     "Step",
     "UnsupportedValueError",
     "Verification",
+    "average",
     "convert",
     "diff",
     "load",

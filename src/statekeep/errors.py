@@ -143,10 +143,10 @@ def listing(rows: Sequence[tuple[str, str]], most: int = 12) -> str:
 
 def warn(message: str) -> None:
     """Warn, pointing at the first line outside statekeep."""
-    package = os.path.dirname(__file__)
+    ours = (os.path.dirname(__file__), contextlib.__file__)
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(package):
+    while frame is not None and frame.f_code.co_filename.startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(_printable_lines(message), CheckpointWarning, stacklevel=level)
 

@@ -1,6 +1,9 @@
+import gc
 import io
 import os
 import threading
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -85,3 +88,60 @@ def test_a_child_forked_in_mid_write_can_save_and_harms_nothing(tmp_path):
     future.result()
     assert (sk.load(tmp_path / "child")["w"] == 2).all()
     assert (sk.load(io.BytesIO(dest.getvalue()))["w"] == 1).all()
+
+
+def test_a_slow_destination_holds_up_no_other(path):
+    slow = Gated()
+    held = sk.save({"w": np.ones(9)}, slow, background=True)
+    sk.save({"n": 1}, path, background=True).result(30)
+    sk.save({"n": 2}, io.BytesIO(), background=True).result(30)
+    with sk.Run(path.parent / "run") as run:
+        run.save(1)
+    assert not held.done()
+    slow.gate.set()
+    held.result()
+    assert sk.load(io.BytesIO(slow.getvalue()))["w"].tolist() == [1] * 9
+
+
+def test_saves_to_one_disk_keep_their_order(tmp_path, monkeypatch):
+    committed, replace = [], os.replace
+
+    def replace_the_first_slowly(source, dest):
+        time.sleep(0.3 * dest.endswith("weights"))
+        replace(source, dest)
+        committed.append(os.path.basename(dest))
+
+    monkeypatch.setattr(os, "replace", replace_the_first_slowly)
+    sk.save({"w": np.ones(9)}, tmp_path / "a/weights", background=True)
+    sk.save({"is_done": True}, tmp_path / "b/marker", background=True).result()
+    assert committed == ["weights", "marker"]
+
+
+def in_a_run(state, folder):
+    with sk.Run(folder, state) as run:
+        run.save(1)
+
+
+SAVES = {
+    **{
+        name: lambda state, folder, name=name: sk.save(state, f"{folder}/{name}")
+        for name in ("a", "a/", "a.npz", "a.pt")
+    },
+    "compressed": lambda state, folder: sk.save(state, folder / "a", compression=True),
+    "background": lambda state, folder: sk.save(state, folder / "a", background=True).result(),
+    "background folder": lambda state, folder: sk.save(state, f"{folder}/a/", background=True).result(),
+    "run": in_a_run,
+}
+
+
+@pytest.mark.parametrize("name", SAVES)
+def test_a_finished_save_keeps_no_array_alive_without_the_cycle_collector(tmp_path, name):
+    state = {"model": {"large": np.ones(3_000_000), "small": np.ones(3)}}
+    references = [weakref.ref(array) for array in state["model"].values()]
+    gc.disable()
+    try:
+        SAVES[name](state, tmp_path)
+        del state
+        assert [reference() is None for reference in references] == [True, True]
+    finally:
+        gc.enable()

@@ -1,4 +1,3 @@
-import json
 import os
 import pty
 import subprocess
@@ -6,17 +5,10 @@ import sys
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 import statekeep as sk
-from statekeep.cli.commands import app
 from support import corpus, flip, module
-
-
-def run(*args, status=0, **options):
-    result = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False, **options)
-    assert result.exit_code == status, result.output
-    return json.loads(result.stdout) if "--json" in args else result.output
+from support.command import run
 
 
 def test_a_thousand_tensors_fit_on_a_screen(path):
@@ -55,7 +47,7 @@ def test_a_run_shows_its_steps_a_sparkline_and_the_best(tmp_path):
         for step, loss in enumerate([8, 1, 4], 1):
             job.save(step, {"loss": loss})
     shown = run("inspect", tmp_path)
-    assert "2     step_00000002  1     best\n" in shown
+    assert "  step_00000002  1     best\n" in shown
     assert "loss  █▁▄  best (min) at step 2" in shown
     assert run("inspect", tmp_path, "--json")["latest"] == 3
 

@@ -97,3 +97,8 @@ def test_a_rank_lost_at_any_phase_is_named_and_a_whole_checkpoint_stands(victim,
     assert (state["n"], state["w"].tolist()) == (stands, [stands] * 3000)
     sk.save({"w": state["w"]}, tmp_path / "ckpt")
     assert len(list((tmp_path / "ckpt").iterdir())) == 2
+
+
+def test_a_nan_in_one_ranks_shard_stops_them_all(tmp_path):
+    job(2, "diverge", tmp_path)
+    assert [(step.step, step.has_nan) for step in sk.Run(tmp_path).checkpoints] == [(2, False), (3, True)]

@@ -161,6 +161,17 @@ def train(folder, layout, stop="", damage=""):
     raw_bytes.write(state, f"{folder}.rank{RANK}")
 
 
+def diverge(folder):
+    """Only the last rank's shard gets a NaN, and its own buffer has had one from the start."""
+    weight = distribute_tensor(torch.zeros(4, 2), init_device_mesh("cpu", (2,)), [Shard(0)])
+    state = {"weight": weight, "unset": sk.PerRank(torch.tensor([torch.nan if RANK else 0.0]))}
+    run = sk.Run(folder, state, every=1, keep=sk.Keep(last=1), on_nan="raise")
+    with pytest.raises(sk.CheckpointError, match="Step 3 holds NaN in weight, which"), run:
+        for step in run.steps(9):
+            if RANK and step == 2:
+                weight.to_local()[0, 0] = torch.nan
+
+
 def accumulate_into_zeros(folder):
     """Gradients that are zeroed in place, and that FSDP2 reduces at every backward pass, are pending all the same."""
 

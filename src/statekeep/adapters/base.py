@@ -200,3 +200,9 @@ class Adapter:
     def watch_gradients(self, find_objects: Callable[[], Sequence[Any]]) -> Gradients | None:
         """`find_objects` lists the models, optimizers and other stateful objects in a run's state."""
         return None
+
+    def keep_signal_handlers(self, signals: Sequence[int]) -> None:
+        """In a new child process: see that its handlers for these stay, if it turns out to be a loader's worker."""
+
+    def is_loader_worker(self) -> bool:
+        return False

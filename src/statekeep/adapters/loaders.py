@@ -1,7 +1,7 @@
 """What `resumable` needs to know of a source of batches."""
 
 import abc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from statekeep.adapters.generators import SEED_COUNT, GlobalGenerator, Seeds
@@ -54,8 +54,8 @@ class Loader:
         dataset = self.dataset()
         return dataset if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict") else None
 
-    def stream(self, on_worker_start: Callable[[], None]) -> Iterable[Any]:
-        """One pass, from its start. Any worker process that it starts calls `on_worker_start` first."""
+    def stream(self) -> Iterable[Any]:
+        """One pass, from its start."""
         return self.source  # type: ignore[no-any-return]
 
 
@@ -63,7 +63,7 @@ class SeekableLoader(Loader, abc.ABC):
     """A loader that can start at any batch without loading the earlier ones."""
 
     @abc.abstractmethod
-    def batches(self, rest: Pass, on_worker_start: Callable[[], None]) -> Iterator[Any]: ...
+    def batches(self, rest: Pass) -> Iterator[Any]: ...
 
 
 class SequenceLoader(SeekableLoader):
@@ -75,7 +75,7 @@ class SequenceLoader(SeekableLoader):
     def set_epoch(self, epoch: int) -> None:
         pass
 
-    def batches(self, rest: Pass, on_worker_start: Callable[[], None]) -> Iterator[Any]:
+    def batches(self, rest: Pass) -> Iterator[Any]:
         return (self.source[index] for index in range(rest.first_batch, len(self.source)))
 
 

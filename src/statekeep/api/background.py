@@ -1,119 +1,203 @@
-"""Background writes: copy the state into memory that is reused, then write it from another thread."""
+"""Background writes: copy the state into memory that is reused, then write it from another thread.
+
+Each disk, bucket and file object has a queue of its own, so a slow one holds up no other.
+"""
 
 import atexit
+import contextlib
 import dataclasses
 import logging
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
+from concurrent.futures import TimeoutError as FutureTimeoutError
 
-from statekeep.runtime import buffers
+from statekeep.runtime import buffers, threads
 from statekeep.snapshot import transfer
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array, StagedPiece
 from statekeep.snapshot.tree import Snapshot
+from statekeep.storage.base import Place
 
 
 class Write(Future[None]):
-    """A future that knows whether anyone has looked at how it ended."""
+    """A future that knows whether anyone has seen how it ended.
 
-    seen = False
+    It is waited for on a bare lock. Ctrl-C can leave a future's own condition locked, and the writer would then hang.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self.has_ended = self.was_seen = False
+        self.error: BaseException | None = None
+        self._running = threading.Lock()
+        self._running.acquire()
+        self._writer: int | None = None
+
+    def run(self, work: list[Callable[[], object]]) -> None:
+        """The list is emptied, so that nothing holds the work's memory once the write has ended."""
+        self._writer = threading.get_ident()
+        try:
+            work.pop()()
+        except BaseException as error:
+            self.error = error
+            _state.failed.append(self)
+        try:
+            if self.error is None:
+                self.set_result(None)
+            else:
+                self.set_exception(self.error)
+        finally:
+            self.has_ended = True
+            self._running.release()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """This does not count as seeing its error."""
+        if self.has_ended or self._writer == threading.get_ident():  # The second is so in its own callbacks.
+            return
+        if not self._running.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            raise FutureTimeoutError
+        self._running.release()
 
     def result(self, timeout: float | None = None) -> None:
-        self.exception(timeout)
-        super().result()
+        if (error := self.exception(timeout)) is not None:
+            raise error
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        self.seen = True
-        return error
-
-    def unseen_error(self) -> BaseException | None:
-        """Wait for the write, and return its error if nobody has seen that. This does not count as seeing it."""
-        error = super().exception()
-        return None if self.seen else error
+        if timeout is None or not self.done():
+            self.wait(timeout)
+        self.was_seen = True
+        return self.error
 
 
 def finished() -> Write:
     write = Write()
-    write.set_result(None)
+    write.run([lambda: None])
     return write
 
 
-class Stager:
+class WriteQueue:
     """One copy and one write at a time. Hold `lock` from before `copy` until `submit` has returned."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._buffer = memoryview(b"")
-        self._last = finished()
+        self._last: Write | None = None
+        self._buffer: memoryview | None = None
 
-    def wait(self) -> BaseException | None:
-        """Wait for the last write. Returns its error if nobody has seen that, and leaves it unseen."""
-        return self._last.unseen_error()
-
-    def raise_unseen_error(self) -> None:
-        """Wait for the last write, and raise its error unless that has been seen."""
-        if self.wait() is not None:
-            self._last.result()
-
-    def release(self) -> None:
-        with self.lock:
-            self._buffer = memoryview(b"")
+    def wait(self) -> None:
+        if self._last is not None:
+            self._last.wait()
 
     def copy(self, snapshot: Snapshot) -> Snapshot:
         self.wait()
         arrays = trees.arrays(snapshot.tree)
-        size = sum(_padded(array.nbytes) for array in arrays)
-        if size > len(self._buffer):
-            self.release()
-            self._buffer = buffers.allocate(size + size // 64)  # Room to grow, so that it stays warm.
+        buffer = self._buffer = _take_buffer(sum(_padded(array.nbytes) for array in arrays))
         pieces, offset = {}, 0
         for array in arrays:
-            pieces[array] = StagedPiece(self._buffer[offset : offset + array.nbytes], array.dtype, array.shape)
+            pieces[array] = StagedPiece(buffer[offset : offset + array.nbytes], array.dtype, array.shape)
             offset += _padded(array.nbytes)
         transfer.fill(pieces.items())
         tree = trees.map_arrays(snapshot.tree, lambda a: Array(a.dtype, a.shape, (pieces[a],), a.kind))
         return dataclasses.replace(snapshot, tree=tree)
 
-    def submit(self, work: Callable[[], object]) -> Write:
-        write = Write()
-        write.set_running_or_notify_cancel()
+    def submit(self, work: Callable[[], object], on_start: Callable[[Write], None] = lambda _: None) -> Write:
+        """`on_start` gets the write even if Ctrl-C keeps this call from returning it."""
+        write, earlier, buffer = Write(), self._last, self._buffer
 
-        def run() -> None:
+        def in_turn() -> None:
             try:
+                if earlier is not None:
+                    earlier.wait()
                 work()
-            except BaseException as error:
-                write.set_exception(error)
-            else:
-                write.set_result(None)
+            finally:
+                if buffer is not None:
+                    _state.spare_buffers.append(buffer)
 
-        try:
-            threading.Thread(target=run, name="statekeep-write", daemon=False).start()
-        except RuntimeError:  # Python 3.12 starts no thread once the program is exiting.
-            run()
-        self._last = write
+        def run(work: list[Callable[[], object]], _queue_kept_alive: WriteQueue) -> None:
+            write.run(work)
+
+        only_reference: list[Callable[[], object]] = [in_turn]
+        thread = threading.Thread(target=run, args=(only_reference, self), name="statekeep-write", daemon=False)
+
+        def start() -> None:
+            self._last, self._buffer = write, None
+            on_start(write)
+            try:
+                thread.start()
+            except RuntimeError:  # Python 3.12 starts no thread once the program is exiting.
+                write.run(only_reference)
+
+        threads.uninterrupted(start)
         return write
+
+
+class _State:
+    def __init__(self) -> None:
+        self.queues: weakref.WeakValueDictionary[Hashable, WriteQueue] = weakref.WeakValueDictionary()
+        self.queues_lock = threading.RLock()
+        self.spare_buffers: list[memoryview] = []
+        self.failed: list[Write] = []
+
+
+_state = _State()
+
+if hasattr(os, "register_at_fork"):  # The parent's writes are not the child's, and their threads are not there.
+    os.register_at_fork(after_in_child=lambda: _State.__init__(_state))
+
+
+def queue_for(place: Place) -> WriteQueue:
+    key = (type(place), place.device())
+    with _state.queues_lock:
+        return _state.queues.setdefault(key, WriteQueue())
 
 
 def _padded(size: int) -> int:
     return -(-size // 64) * 64
 
 
-stager = Stager()
+def _take_buffer(size: int) -> memoryview:
+    """There are never more buffers than there have been writes under way at once."""
+    with _state.queues_lock:
+        spare = _state.spare_buffers
+        order = sorted(range(len(spare)), key=lambda index: (len(spare[index]) < size, len(spare[index])))
+        if order and len(buffer := spare.pop(order[0])) >= size:
+            return buffer
+        buffer = memoryview(b"")  # One that is too small is freed before its successor is made.
+    return buffers.allocate(size + size // 64)  # Room to grow, so that it stays warm.
 
-if hasattr(os, "register_at_fork"):  # The parent's write is not the child's, and its thread is not there.
-    os.register_at_fork(after_in_child=lambda: Stager.__init__(stager))
+
+def free_spare_buffers() -> None:
+    with _state.queues_lock:
+        _state.spare_buffers.clear()
+
+
+def _unseen_failure() -> Write | None:
+    for write in list(_state.failed):
+        if not write.was_seen:
+            return write
+        with contextlib.suppress(ValueError):
+            _state.failed.remove(write)
+    return None
+
+
+def raise_unseen_error() -> None:
+    """Raise, once, the error of a write that has failed with nobody asking."""
+    if (write := _unseen_failure()) is not None:
+        write.result()
 
 
 @atexit.register
 def _fail_if_a_write_did() -> None:
-    if (error := stager.wait()) is not None:
+    for queue in list(_state.queues.values()):
+        queue.wait()
+    if (write := _unseen_failure()) is not None:
         print("statekeep: a background save failed, and the program never asked how it ended.", file=sys.stderr)
-        traceback.print_exception(error)
+        traceback.print_exception(write.error)
         logging.shutdown()
         sys.stdout.flush()
         sys.stderr.flush()

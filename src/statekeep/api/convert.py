@@ -1,23 +1,27 @@
 """`convert`."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from statekeep.api import options
-from statekeep.api.background import stager
+from statekeep.api.background import queue_for
 from statekeep.api.reading import Selection
 from statekeep.api.save import check_free, save_folder, wants_folder
 from statekeep.distributed.group import Group
 from statekeep.distributed.save import JointSave
 from statekeep.formats import writing
+from statekeep.formats.base import Format
 from statekeep.formats.opening import open_snapshot
 from statekeep.native.destination import Destination
 from statekeep.snapshot import dtypes
 from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.renaming import Rename
 from statekeep.snapshot.selection import NameFilter, Patterns
+from statekeep.snapshot.tree import Snapshot
+from statekeep.storage.base import Place
 from statekeep.storage.locating import Location, locate
 
 
@@ -69,25 +73,55 @@ def convert(
         ```
     """
     target = Destination(locate(dest), overwrite, False, compression, options.byte_count(shard_size))
-    row = writing.choose_format(target, format)
-    wanted = None if dtype is None else _float_dtype(dtype)
-    check_free(target)
-    stager.wait()
     selection = Selection(root, NameFilter(include, exclude), rename)
-    with open_snapshot(locate(source), key=options.key_bytes(decryption_key)) as stored:
+    convert_selection(locate(source), target, format, selection, dtype, options.key_bytes(decryption_key))
+
+
+class Written(NamedTuple):
+    format: str
+    arrays: int
+    values: int
+    nbytes: int
+    step: int | None
+    """The step that the source was."""
+
+
+def convert_selection(
+    source: Place, dest: Destination, format: str | None, selection: Selection, dtype: object, key: bytes | None
+) -> Written:
+    row = writing.choose_format(dest, format)
+    wanted = None if dtype is None else _float_dtype(dtype)
+    wait_for_saves(source, dest.place)
+    check_free(dest)
+    with open_snapshot(source, key=key) as stored:
         stored.check()
         snapshot = selection.of(stored)
         selection.name_filter.warn_of_unused()
-        snapshot = dataclasses.replace(snapshot, metadata=writing.storable_metadata(row, snapshot.metadata))
         if wanted is not None:
-            snapshot.tree = trees.map_arrays(
-                snapshot.tree,
-                lambda array: array.cast(wanted) if array.shape and dtypes.is_float(array.dtype) else array,
-            )
-        if wants_folder(target.place, row):
-            save_folder(JointSave(Group(), target), lambda: snapshot, background=False)
-        else:
-            writing.write(row, snapshot, target)
+            snapshot = dataclasses.replace(snapshot, tree=trees.map_arrays(snapshot.tree, lambda a: _cast(a, wanted)))
+        return write_stored(snapshot, row, dest)
+
+
+def _cast(array: Array, dtype: dtypes.DType) -> Array:
+    return array.cast(dtype) if array.shape and dtypes.is_float(array.dtype) else array
+
+
+def wait_for_saves(*places: Place) -> None:
+    for place in places:
+        queue_for(place).wait()
+
+
+def write_stored(snapshot: Snapshot, row: Format, dest: Destination) -> Written:
+    """Write a snapshot that was read from files, with the metadata that the format can hold."""
+    snapshot = dataclasses.replace(snapshot, metadata=writing.storable_metadata(row, snapshot.metadata))
+    if wants_folder(dest.place, row):
+        save_folder(JointSave(Group(), dest), lambda: snapshot, background=False)
+    else:
+        writing.write(row, snapshot, dest)
+    leaves = trees.leaves(snapshot.tree).values()
+    arrays = {leaf for leaf in leaves if type(leaf) is Array}
+    values = sum(type(leaf) is not Array for leaf in leaves)
+    return Written(row.name, len(arrays), values, sum(array.nbytes for array in arrays), snapshot.step)
 
 
 def _float_dtype(dtype: Any) -> dtypes.DType:

@@ -1,6 +1,8 @@
 """`diff`."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
 from pathlib import PurePath
 from typing import Any
@@ -8,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from statekeep.api import options
+from statekeep.api.reading import Selection
 from statekeep.formats.opening import open_snapshot
-from statekeep.native.steps import without_run
 from statekeep.runtime import progress
 from statekeep.snapshot import dtypes
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array, bytes_of
 from statekeep.snapshot.dtypes import NDArray
+from statekeep.snapshot.selection import NameFilter, subtree
 from statekeep.snapshot.tree import Node, Snapshot
+from statekeep.storage.base import Place
 from statekeep.storage.locating import Location, locate
 
 _CHUNK = 1 << 19  # Elements at a time: whole blocks of the widest real dtype, and little memory once widened.
@@ -101,20 +105,42 @@ def diff(
         assert not sk.diff("state.safetensors", "copy.pt")
         ```
     """
+    whole = Selection(None, NameFilter())
+    return diff_selection(locate(a), locate(b), whole, rtol, atol, options.key_bytes(decryption_key))
+
+
+def diff_selection(a: Place, b: Place, selection: Selection, rtol: float, atol: float, key: bytes | None) -> Diff:
+    """The two are often laid out differently, so `root` and `rename` each apply to whichever they suit."""
     if not (rtol >= 0 and atol >= 0):
         raise ValueError("rtol and atol cannot be negative.")
-    key = options.key_bytes(decryption_key)
-    with open_snapshot(locate(a), key=key) as first, open_snapshot(locate(b), key=key) as second:
-        old, new = _leaves(first), _leaves(second)
+    with open_snapshot(a, key=key) as first, open_snapshot(b, key=key) as second:
+        first.check()
+        second.check()
+        has_root = [_has_root(snapshot, selection.root) for snapshot in (first, second)]
+        roots = [selection.root if found or not any(has_root) else None for found in has_root]
+        old, new = _paired(selection._replace(root=roots[0]), first, selection._replace(root=roots[1]), second)
+        selection.name_filter.warn_of_unused()
         found = Diff([name for name in new if name not in old], [name for name in old if name not in new], {}, {})
         for name in (name for name in old if name in new):
             _compare(name, old[name], new[name], rtol, atol, found)
         return found
 
 
-def _leaves(snapshot: Snapshot) -> dict[str, Node]:
-    snapshot.check()
-    return trees.leaves(without_run(snapshot).tree)
+def _has_root(snapshot: Snapshot, root: str | None) -> bool:
+    with contextlib.suppress(KeyError):
+        return bool(root) and subtree(snapshot.tree, str(root).rstrip("/")) is not None
+    return False
+
+
+def _paired(of_a: Selection, a: Snapshot, of_b: Selection, b: Snapshot) -> tuple[dict[str, Node], dict[str, Node]]:
+    """The entries of each, with `rename` applied to both, to the first or to the second: whichever pairs most."""
+    pairs = itertools.product(_namings(of_a, a), _namings(of_b, b))
+    return max(pairs, key=lambda pair: len(pair[0].keys() & pair[1].keys()))
+
+
+def _namings(selection: Selection, snapshot: Snapshot) -> list[dict[str, Node]]:
+    choices = [selection, selection._replace(rename=None)] if selection.rename else [selection]
+    return [trees.leaves(choice.of(snapshot).tree) for choice in choices]
 
 
 def _compare(name: str, a: Node, b: Node, rtol: float, atol: float, found: Diff) -> None:

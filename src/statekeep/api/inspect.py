@@ -140,6 +140,7 @@ class Verification:
         checksummed: Whether the format has checksums. Without them, only its structure could be checked.
         arrays: How many distinct arrays were read.
         nbytes: Their size in memory.
+        step: The number of the step that was read, if the checkpoint is one of a run's.
 
     Example:
         ```python
@@ -152,17 +153,18 @@ class Verification:
     checksummed: bool
     arrays: int
     nbytes: int
+    step: int | None = None
 
 
 def verify(source: Location, *, decryption_key: bytes | str | None = None) -> Verification:
     """Read all of a checkpoint, and check it against the checksums that its format has.
 
     Args:
-        source: A path, a URL or a binary file object. A run's folder means its latest step.
+        source: A path, a URL or a binary file object. A run's folder means its latest step alone.
         decryption_key: The key of an encrypted file.
 
     Returns:
-        What was read, and whether there were checksums.
+        What was read, which step that was, and whether there were checksums.
 
     Raises:
         CorruptCheckpointError: The checkpoint is damaged. The message names each damaged entry.
@@ -186,4 +188,6 @@ def _verify(snapshot: Snapshot) -> Verification:
         ]
         first = next(damage[array] for array in arrays if array in damage)
         raise CorruptCheckpointError(f"{first}\nThe damaged entries are:\n{listing(rows, len(rows))}")
-    return Verification(snapshot.format, snapshot.checksummed, len(arrays), sum(a.nbytes for a in arrays))
+    return Verification(
+        snapshot.format, snapshot.checksummed, len(arrays), sum(a.nbytes for a in arrays), snapshot.step
+    )

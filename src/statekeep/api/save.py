@@ -7,9 +7,10 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from statekeep.api import options
-from statekeep.api.background import Write, finished, stager
+from statekeep.api.background import Write, finished, queue_for, raise_unseen_error
 from statekeep.distributed import save as joint
 from statekeep.distributed.group import Group
+from statekeep.distributed.messages import Outcome
 from statekeep.distributed.save import JointSave
 from statekeep.errors import FormatError
 from statekeep.formats import writing
@@ -132,23 +133,26 @@ def check_free(dest: Destination) -> None:
 def _save_file(
     row: Format, dest: Destination, capture_state: Callable[[], Snapshot], *, background: bool
 ) -> Write | None:
+    queue = queue_for(dest.place)
     if not background:
-        stager.wait()  # An earlier save of this path must not land after this one.
+        queue.wait()  # An earlier save of this path must not land after this one.
         check_free(dest)
         with gc_paused():
             writing.write(row, capture_state(), dest)
         return None
-    with stager.lock:
-        stager.raise_unseen_error()
+    with queue.lock:
+        queue.wait()
+        raise_unseen_error()
         check_free(dest)
-        copy = stager.copy(capture_state())
-        return stager.submit(lambda: writing.write(row, copy, dest))
+        copy = queue.copy(capture_state())
+        return queue.submit(lambda: writing.write(row, copy, dest))
 
 
 class FolderSaved(NamedTuple):
     nbytes: int
     stall_ended: float
     """When the caller could go on, by `time.perf_counter`."""
+    outcome: Outcome
 
 
 def save_folder(
@@ -156,32 +160,29 @@ def save_folder(
     capture_state: Callable[[], Snapshot],
     *,
     background: bool,
+    on_start: Callable[[Write], None] = lambda _: None,
     on_durable: Callable[[FolderSaved], None] = lambda _: None,
 ) -> Write | None:
-    """`on_durable` runs in the thread that writes."""
+    """`on_start` is as for `WriteQueue.submit`. `on_durable` runs in the thread that writes."""
+    queue = queue_for(job.folder)
     if not background:
-        stager.wait()
+        queue.wait()
         planned, arrays = joint.plan(job, capture_state)
-        planned.write(arrays)
-        on_durable(FolderSaved(planned.nbytes, time.perf_counter()))
+        outcome = planned.write(arrays)
+        on_durable(FolderSaved(planned.nbytes, time.perf_counter(), outcome))
         return None
 
-    def capture_after_last_write() -> Snapshot:
-        stager.raise_unseen_error()  # Inside the plan, so that the other ranks hear of an error.
+    def capture_unless_a_write_failed() -> Snapshot:
+        raise_unseen_error()  # Inside the plan, so that the other ranks hear of it.
         return capture_state()
 
-    with stager.lock:
-        stager.wait()
-        planned, arrays = joint.plan(job, capture_after_last_write)
+    with queue.lock:
+        queue.wait()
+        planned, arrays = joint.plan(job, capture_unless_a_write_failed)
         try:
-            copy = stager.copy(arrays)
+            copy = queue.copy(arrays)
         except BaseException as error:
             planned.fail(error)
             raise
-        saved = FolderSaved(planned.nbytes, time.perf_counter())
-
-        def write() -> None:
-            planned.write(copy)
-            on_durable(saved)
-
-        return stager.submit(write)
+        stall_ended = time.perf_counter()
+        return queue.submit(lambda: on_durable(FolderSaved(planned.nbytes, stall_ended, planned.write(copy))), on_start)

@@ -1,5 +1,6 @@
 """What `statekeep inspect` finds and shows."""
 
+import datetime
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from statekeep.cli.output import counted, say
 from statekeep.errors import printable
 from statekeep.native import steps
 from statekeep.native.steps import RUN_KEY
+from statekeep.run.step import public_step
 from statekeep.snapshot import dtypes
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
@@ -65,6 +67,7 @@ def describe(snapshot: Snapshot, *, stats: bool) -> dict[str, Any]:
         "source": snapshot.source,
         "format": snapshot.format,
         "checksummed": snapshot.checksummed,
+        "step": snapshot.step,
         "metadata": snapshot.metadata,
         "totals": totals,
         "arrays": arrays,
@@ -111,9 +114,7 @@ def describe_run(folder: object, scan: steps.Scan) -> dict[str, Any]:
     return {
         "source": str(folder),
         "format": "run",
-        "steps": [
-            {"step": step.number, "path": step.place.for_users(), "metrics": step.metrics} for step in scan.steps
-        ],
+        "steps": [{**vars(step), "time": step.time.isoformat()} for step in map(public_step, scan.steps)],
         "latest": scan.steps[-1].number if scan.steps else None,
         "best": best and best.number,
         "metric": metric,
@@ -130,11 +131,23 @@ def show_run(facts: dict[str, Any], *, everything: bool) -> None:
     shown = [
         s for s in found if everything or s["step"] == facts["best"] or s["step"] >= found[-_MOST_STEPS:][0]["step"]
     ]
-    rows = [["step", "folder", *metrics, ""]]
+    rows = [["step", "epoch", "time", "size", "folder", *metrics, ""]]
     for step in shown:
         numbers = (f"{step['metrics'][name]:.6g}" if name in step["metrics"] else "" for name in metrics)
-        marks = ", ".join(mark for mark in ("best", "latest") if facts[mark] == step["step"])
-        rows.append([str(step["step"]), str(step["path"]).replace("\\", "/").rpartition("/")[2], *numbers, marks])
+        marks = [mark for mark in ("best", "latest") if facts[mark] == step["step"]] + ["NaN"] * step["has_nan"]
+        time = f"{datetime.datetime.fromisoformat(step['time']).astimezone():%Y-%m-%d %H:%M:%S}"
+        folder = str(step["path"]).replace("\\", "/").rpartition("/")[2]
+        rows.append(
+            [
+                str(step["step"]),
+                str(step["epoch"]),
+                time,
+                output.size(step["nbytes"]),
+                folder,
+                *numbers,
+                ", ".join(marks),
+            ]
+        )
     widths = [max(len(printable(cell)) for cell in column) for column in zip(*rows, strict=True)]
     output.table(
         [

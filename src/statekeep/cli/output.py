@@ -45,11 +45,11 @@ def table(rows: list[list[tuple[str, str]]]) -> None:
             say(*(part for cell in row for part in (cell, "  ")))
 
 
-def _complain(label: str, style: str, message: object) -> None:
+def say_lines(label: tuple[str, str], message: object, *, stderr: bool = False) -> None:
     first, *rest = str(message).split("\n")
-    say((label, style), first, stderr=True)
+    say(label, first, stderr=stderr)
     for line in rest:
-        say(line, stderr=True)
+        say(line, stderr=stderr)
 
 
 def size(count: float) -> str:
@@ -104,16 +104,19 @@ def reporting(as_json: bool) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", CheckpointWarning)
-            warnings.showwarning = lambda message, *_, **__: _complain("warning: ", "yellow", message)
+            warnings.showwarning = lambda message, *_, **__: say_lines(("warning: ", "yellow"), message, stderr=True)
             yield
     except BrokenPipeError:
         raise
     except (CheckpointError, OSError, ValueError) as error:
-        message = _in_command_terms(error)
         if as_json:
-            print_json({"ok": False, "error": type(error).__name__, "message": message})
-        _complain("error: ", "bold red", message)
+            print_json(error_facts(error))
+        say_lines(("error: ", "bold red"), _in_command_terms(error), stderr=True)
         raise typer.Exit(DAMAGED_OR_DIFFERENT if isinstance(error, CorruptCheckpointError) else CANNOT) from None
+
+
+def error_facts(error: Exception) -> dict[str, Any]:
+    return {"ok": False, "error": type(error).__name__, "message": _in_command_terms(error)}
 
 
 def _in_command_terms(error: Exception) -> str:
@@ -122,7 +125,11 @@ def _in_command_terms(error: Exception) -> str:
         return text.replace("and overwriting is off", "so pass --overwrite to replace it")
     text = str(error) if isinstance(error, CheckpointError) else printable(error)
     text = text.replace("as decryption_key", "with --key-file, or in STATEKEEP_KEY")
-    return text.replace("as format:", "as --format:").replace("out with exclude", "out with --exclude")
+    return (
+        text.replace("as format:", "as --format:")
+        .replace("Pass root to", "Pass --root to")
+        .replace("out with exclude", "out with --exclude")
+    )
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """The processes that share a checkpoint, and the steps that they take together."""
 
-import enum
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -15,12 +14,9 @@ T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0
 
 
-class Channel(enum.IntEnum):
-    """Two threads may each be in an exchange at once, on different channels."""
-
-    CALLER = 0
-    SAVE = 1
-    """For the one save that is under way, which may go on in the background."""
+_CALLER_CHANNEL = 0
+_SAVE_CHANNELS = 500
+"""MPI promises only so many tags."""
 
 
 class Group:
@@ -48,9 +44,16 @@ class Group:
         if self._transport and not self._transport.allows_threads:
             raise ValueError("A background save needs MPI_THREAD_MULTIPLE. Pass background=False.")
 
-    def together(self, purpose: str, channel: Channel = Channel.CALLER) -> Exchange:
+    def new_channel(self) -> int:
+        """For one save, which may go on in the background beside others. Every rank must ask, in the same order."""
+        if self._transport is None:
+            return _CALLER_CHANNEL
+        self._transport.saves_begun += 1
+        return 1 + self._transport.saves_begun % _SAVE_CHANNELS
+
+    def together(self, purpose: str, channel: int = _CALLER_CHANNEL) -> Exchange:
         """A `with` block that raises on all ranks if it fails on one. `purpose` completes "could not ..."."""
-        return Exchange(self._ready_transport(purpose), purpose, int(channel), self.timeout)
+        return Exchange(self._ready_transport(purpose), purpose, channel, self.timeout)
 
     def on_leader(self, purpose: str, work: Callable[[], T], kind: Any = None) -> T:
         """Do work on rank 0 alone, and give every rank its result, which is of type `kind`."""
@@ -83,5 +86,5 @@ class Group:
 
 def _roll_call(transport: Transport, purpose: str, timeout: float) -> None:
     """Raise, naming the rank, if one is missing."""
-    with Exchange(transport, purpose, int(Channel.CALLER), timeout):
+    with Exchange(transport, purpose, _CALLER_CHANNEL, timeout):
         pass

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from statekeep.native.manifest import FileRecord
+from statekeep.native.manifest import FileRecord, StepRecord
 from statekeep.snapshot.boxes import Box
 
 
@@ -18,7 +18,7 @@ class Envelope(msgspec.Struct, array_like=True):
     failure: Failure | None = None
 
 
-# A joint save sends these three in turn. "Shared" arrays are those outside per-rank state, in the order of their names.
+# A joint save sends these four in turn. "Shared" arrays are those outside per-rank state, in the order of their names.
 
 
 class Offer(msgspec.Struct, array_like=True):
@@ -56,3 +56,15 @@ class Report(msgspec.Struct, array_like=True):
     """A manifest of this rank's per-rank branches."""
     file_of_per_rank: list[int]
     """As above, for each array in that manifest."""
+    with_nan: list[str]
+    """The arrays in whose written part it found a NaN, if it was asked to look."""
+
+
+class Outcome(msgspec.Struct, array_like=True):
+    """From rank 0 to each rank, once the save is committed."""
+
+    save: str
+    step: StepRecord | None
+    """As the manifest has it."""
+    new_nan: list[str]
+    """A few of the arrays that hold a NaN and began with none."""

@@ -47,7 +47,7 @@ class Part:
         assigned = (array for array, writes in zip(self.shared, order.writes, strict=True) if writes)
         return {self.names[array] for array in (*assigned, *self._per_rank) if array.nbytes}
 
-    def report(self, written: list[WrittenFile]) -> Report:
+    def report(self, written: list[WrittenFile], with_nan: list[str]) -> Report:
         file_of = {name: number for number, file in enumerate(written) for name in file.names}
         fields, per_rank = manifest.describe(Snapshot(Branch("list", dict(enumerate(self.per_rank_branches.values())))))
         return Report(
@@ -55,6 +55,7 @@ class Part:
             file_of_shared=[file_of.get(self.names[array], NOT_WRITTEN) for array in self.shared],
             per_rank_manifest=msgspec.json.encode(Manifest(**fields)),
             file_of_per_rank=[file_of.get(self.names[array], NOT_WRITTEN) for array in per_rank],
+            with_nan=with_nan,
         )
 
 

@@ -1,16 +1,19 @@
 """Save a folder checkpoint from any number of ranks, with one commit for all.
 
 Each rank speaks to rank 0 twice. In `plan` it sends an `Offer` and gets an `Order`. In `PlannedSave.write` it writes
-its files and sends a `Report`, and rank 0 commits the manifest.
+its files and sends a `Report`, and rank 0 commits the manifest and answers with the `Outcome`.
 """
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Collection, Iterator
 
+import msgspec
+
 from statekeep.distributed.exchange import Exchange, GaveUp
-from statekeep.distributed.group import Channel, Group
-from statekeep.distributed.messages import Offer, Order, Report
+from statekeep.distributed.group import Group
+from statekeep.distributed.messages import Offer, Order, Outcome, Report
 from statekeep.distributed.parts import Leader, Part
 from statekeep.errors import CheckpointError
 from statekeep.native import commit
@@ -18,9 +21,11 @@ from statekeep.native import folder as folders
 from statekeep.native.destination import Destination
 from statekeep.native.folder_writer import DataFileWriter, LinkSource
 from statekeep.native.manifest import StepRecord
+from statekeep.native.steps import size_of, without_run_entries
 from statekeep.snapshot import tree as trees
+from statekeep.snapshot.nan import names_with_nan
 from statekeep.snapshot.tree import Branch, Snapshot
-from statekeep.storage.base import Path, as_path
+from statekeep.storage.base import Path, as_path, no_guard
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,13 +38,17 @@ class JointSave:
     """The ranks that may write what several hold."""
     step: StepRecord | None = None
     link_from: LinkSource | None = None
+    finds_nan: bool = False
+    """Whether to look through the arrays for NaN, and mark the step."""
+    guard: Callable[[], None] = no_guard
+    """Called on rank 0 just before the commit, which it may refuse."""
 
     @property
     def folder(self) -> Path:
         return as_path(self.dest.place, "A folder checkpoint")
 
-    def exchange(self) -> Exchange:
-        return self.group.together(f"save {self.folder.name}", Channel.SAVE)
+    def exchange(self, channel: int) -> Exchange:
+        return self.group.together(f"save {self.folder.name}", channel)
 
 
 def plan(save: JointSave, capture: Callable[[], Snapshot]) -> "tuple[PlannedSave, Snapshot]":
@@ -47,10 +56,10 @@ def plan(save: JointSave, capture: Callable[[], Snapshot]) -> "tuple[PlannedSave
 
     The state is captured in here, so that a rank which cannot capture it tells the others.
     """
-    leader, orders = None, None
+    leader, orders, channel = None, None, save.group.new_channel()
     with contextlib.ExitStack() as on_error:
         transaction = on_error.enter_context(commit.Transaction(save.folder))
-        with save.exchange() as exchange:
+        with save.exchange(channel) as exchange:
             snapshot = capture()
             names = trees.arrays(snapshot.tree)
             part = Part(snapshot, names)
@@ -62,7 +71,7 @@ def plan(save: JointSave, capture: Callable[[], Snapshot]) -> "tuple[PlannedSave
         on_error.pop_all()
     to_write = part.names_to_write(order)
     arrays = {name: array.local_part() for array, name in names.items() if name in to_write}
-    return PlannedSave(save, part, order, leader, transaction), Snapshot(Branch("dict", arrays))
+    return PlannedSave(save, channel, part, order, leader, transaction), Snapshot(Branch("dict", arrays))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +79,7 @@ class PlannedSave:
     """A save that the ranks have agreed on. Any thread may finish it."""
 
     save: JointSave
+    channel: int
     part: Part
     order: Order
     leader: Leader | None
@@ -81,20 +91,33 @@ class PlannedSave:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.part.names)
 
-    def write(self, arrays: Snapshot) -> None:
+    def write(self, arrays: Snapshot) -> Outcome:
         """`arrays` is what `plan` gave, or a copy of it."""
         save = self.save
         with self._finishing() as (exchange, files):
+            with_nan = names_with_nan(without_run_entries(arrays.tree.items)) if save.finds_nan else []
             written = files.write(arrays.tree.items, self.order.branches, save.link_from)
-            reports = exchange.gather(self.part.report(written), Report)
-            if self.leader is not None and reports is not None:
-                manifest = self.leader.manifest(reports, self.order.save, save.step)
-                self.transaction.commit(
-                    folders.encode(manifest, save.folder),
-                    [file.name for file in manifest.files],
-                    overwrite=save.dest.overwrite,
-                    read_only=save.dest.read_only,
-                )
+            reports = exchange.gather(self.part.report(written, with_nan), Report)
+            outcomes = None if reports is None else [self._commit(reports)] * save.group.size
+            return exchange.scatter(outcomes, Outcome)
+
+    def _commit(self, reports: list[Report]) -> Outcome:
+        assert self.leader is not None
+        save, step, new_nan = self.save, self.save.step, []
+        if step is not None:
+            new_nan = sorted({name for report in reports for name in report.with_nan} - set(step.nan_at_start or ()))
+            step = msgspec.structs.replace(step, time=time.time(), has_nan=bool(new_nan))
+        manifest = self.leader.manifest(reports, self.order.save, step)
+        if step is not None:
+            step.nbytes = size_of(manifest.arrays)
+        self.transaction.commit(
+            folders.encode(manifest, save.folder),
+            [file.name for file in manifest.files],
+            overwrite=save.dest.overwrite,
+            read_only=save.dest.read_only,
+            guard=save.guard,
+        )
+        return Outcome(self.order.save, step, new_nan[:10])
 
     def fail(self, error: BaseException) -> None:
         """In place of `write`: tell the other ranks, and clean up."""
@@ -107,7 +130,7 @@ class PlannedSave:
         files = DataFileWriter(self.save.dest, self.order.save, None if group.is_local else group.rank)
         with self.transaction:
             try:
-                with self.save.exchange() as exchange:
+                with self.save.exchange(self.channel) as exchange:
                     yield exchange, files
             except GaveUp:
                 files.discard()  # Rank 0 may have cleaned the folder up before a late rank wrote to it.

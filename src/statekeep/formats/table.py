@@ -70,3 +70,6 @@ SHARED_EXTENSIONS = {
     ".zip": ("singa", "torch", "npz"),
 }
 """These select no format, and the error lists the likely ones."""
+
+CHECKPOINT_EXTENSIONS = (".safetensors", ".pt", ".pth", ".pth.tar", ".ckpt", ".distcp", ".caffemodel", ".solverstate")
+"""A file with one of these is taken for a checkpoint without being opened. Data sets use the other formats too."""

@@ -7,6 +7,7 @@ from statekeep.formats import table
 from statekeep.formats.base import Format
 from statekeep.native.destination import Destination
 from statekeep.snapshot.tree import Snapshot
+from statekeep.storage.files import in_order_if_needed
 
 
 def choose_format(dest: Destination, name: str | None, *, joint: bool = False) -> Format:
@@ -62,4 +63,4 @@ def write(row: Format, snapshot: Snapshot, dest: Destination) -> None:
     """`row` is what `choose_format` gave for this destination."""
     writer = row.write_sharded if dest.shard_size else row.write
     assert writer is not None
-    writer(snapshot, dest)
+    in_order_if_needed(lambda: writer(snapshot, dest))

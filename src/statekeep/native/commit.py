@@ -17,9 +17,10 @@ from statekeep.errors import CheckpointError, CorruptCheckpointError
 from statekeep.native import folder as folders
 from statekeep.native.checksum import MANIFEST_CHECKSUM
 from statekeep.native.folder import DATA_FILE, MANIFEST, SaveId
-from statekeep.storage.base import DAY, Path, exists_error
+from statekeep.storage import owner
+from statekeep.storage.base import DAY, Path, exists_error, impatiently, no_guard
 
-MARKER = re.compile(r"\.statekeep-(?P<save>[0-9a-f]{16})-[0-9a-f]{8}\.intent")
+MARKER = re.compile(rf"\.statekeep-(?P<save>[0-9a-f]{{16}})-[0-9a-f]{{8}}({owner.PATTERN})?\.intent")
 
 
 def clean_up(folder: Path) -> None:
@@ -43,7 +44,7 @@ def leave_marker(folder: Path, save: str) -> None:
 
 
 def _new_marker(folder: Path, save: str) -> Path:
-    return folder / f".statekeep-{save}-{os.urandom(4).hex()}.intent"
+    return folder / f".statekeep-{save}-{os.urandom(4).hex()}{owner.tag()}.intent"
 
 
 def _resolve_marker(folder: Path, save: str, marker: Path) -> None:
@@ -74,12 +75,14 @@ class Transaction:
     Leaving the `with` block removes the files, new or old, that the manifest then does not name.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, save: str | None = None) -> None:
         self.folder = folder
-        self.save = os.urandom(8).hex()
+        self.save = save or os.urandom(8).hex()
         """The id that the new data files carry in their names."""
         self._markers: dict[str, tuple[Path, Callable[[], None]]] = {}
         """By save: the marker, and the function that unlocks it."""
+        self._has_own_id = save is None
+        """If not, this is a copy, and the manifest may name the save already."""
         self._started = time.time()
         self._manifest = _Manifest.NOT_SENT
 
@@ -93,8 +96,8 @@ class Transaction:
             raise FileExistsError(errno.EEXIST, message, str(self.folder))
         if MANIFEST in names and not (overwrite and folders.is_checkpoint(self.folder, names)):
             raise self._exists_error(overwrite)
+        self._mark(self.save)  # First, so that the files which a killed copy of this same save left are kept.
         clean_up(self.folder)
-        self._mark(self.save)
 
     def _exists_error(self, overwrite: bool) -> FileExistsError:
         if not overwrite:
@@ -108,7 +111,17 @@ class Transaction:
             self._markers[save] = marker, lambda: None  # So that a marker whose creation fails halfway is removed too.
             self._markers[save] = marker, marker.create_marker()
 
-    def commit(self, manifest: bytes, files: list[str], *, overwrite: bool, read_only: bool) -> None:
+    def commit(
+        self,
+        manifest: bytes,
+        files: list[str],
+        *,
+        overwrite: bool,
+        read_only: bool,
+        guard: Callable[[], None] = no_guard,
+    ) -> None:
+        """`guard` is called before each try to write the manifest, and may refuse it."""
+
         def update(old: bytes | None) -> bytes:
             if self._manifest is _Manifest.SENT:  # The storage turned the last try down.
                 self._manifest = _Manifest.NOT_SENT
@@ -124,7 +137,7 @@ class Transaction:
             self._manifest = _Manifest.SENT
             return manifest
 
-        (self.folder / MANIFEST).compare_and_swap(update, read_only=read_only)
+        (self.folder / MANIFEST).compare_and_swap(update, read_only=read_only, guard=guard)
         self._manifest = _Manifest.COMMITTED
 
     def _check_files_remain(self, files: list[str]) -> None:
@@ -134,20 +147,25 @@ class Transaction:
         if len(markers) > 1 or not set(files) <= set(names):
             raise CheckpointError(f"{self.folder}: another save replaced this one as it was being committed.")
 
-    def remove(self) -> None:
-        """Remove the checkpoint, and of the folder's files only those that it names."""
+    def remove(self, save: str, guard: Callable[[], None] = no_guard) -> None:
+        """Remove the checkpoint if it is still this save, and of the folder's files only those that it names."""
         with contextlib.suppress(CorruptCheckpointError):
-            if (save := folders.current_save(self.folder)) is not None:
+            if not self.folder.is_link() and folders.current_save(self.folder) == save:
+                guard()
                 self._mark(save)
                 (self.folder / MANIFEST).remove()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        with contextlib.nullcontext() if error is None else impatiently():
+            self._clean_up()
+
+    def _clean_up(self) -> None:
         # A request that failed may still land, so then only a later clean-up can judge.
         may_still_land = self._manifest is _Manifest.SENT and not self.folder.has_rename
         for save, (marker, unlock) in self._markers.items():
             with contextlib.suppress(OSError, CheckpointError):
                 try:
-                    if save == self.save and self._manifest is _Manifest.NOT_SENT:
+                    if save == self.save and self._manifest is _Manifest.NOT_SENT and self._has_own_id:
                         _remove_files(self.folder, save)
                         marker.remove()
                     elif not may_still_land:

@@ -103,6 +103,12 @@ class DataFile:
         _, size, first = self.tensors[name]
         return self.hashes[16 * first : 16 * (first + -(-size // self.block_size))]
 
+    def stored_blocks(self) -> Iterator[tuple[str, int, int]]:
+        """Each block's tensor, its offset in the file and its stored length, in the order of the file."""
+        for name, (start, size, _) in self.tensors.items():
+            edges = self.encodings[name].edges if name in self.encodings else [*range(0, size, self.block_size), size]
+            yield from ((name, start + low, high - low) for low, high in itertools.pairwise(edges))
+
     def check(self, name: str, block: int, digest: bytes) -> None:
         if digest != self.hashes[16 * block : 16 * block + 16]:
             raise damaged(self.name, f"{name} does not match its checksum")

@@ -12,14 +12,17 @@ from statekeep.runtime.buffers import BLOCK, PAGE
 from statekeep.runtime.copying import CHUNK
 from statekeep.snapshot.arrays import Array, LivePiece, StagedPiece
 from statekeep.snapshot.tree import Snapshot
+from statekeep.storage.base import Place
 from statekeep.storage.files import Writer
 
 
-def write(snapshot: Snapshot, dest: Destination, *, atomic: bool = True) -> str:
-    """Write and commit the file, and return its header's checksum. `atomic` is as for `Place.create`."""
+def write(snapshot: Snapshot, dest: Destination, *, atomic: bool = True, replaces: Place | None = None) -> str:
+    """Write and commit the file, and return its header's checksum. The options are as for `Place.create`."""
     file = _FileWriter(snapshot, dest.compression, str(dest.place))
     in_any_order = dest.place.has_random_writes
-    with dest.place.create(overwrite=dest.overwrite, read_only=dest.read_only, atomic=atomic) as writer:
+    with dest.place.create(
+        overwrite=dest.overwrite, read_only=dest.read_only, atomic=atomic, replaces=replaces
+    ) as writer:
         return file.write_header_last(writer) if in_any_order else file.write_front_to_back(writer)
 
 

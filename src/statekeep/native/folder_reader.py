@@ -41,7 +41,7 @@ def read(folder: Path, verify: bool) -> Snapshot:
             return _Pieces(files, layout, name, dtype.itemsize, shape)
 
         snapshot = manifest.to_snapshot(contents, str(folder), pieces)
-    snapshot.identity = contents.save
+    snapshot.identity, snapshot.step = contents.save, contents.run.step if contents.run else None
     snapshot.resources.callback(files.close)
     if folder.keeps_open_files and len(contents.files) <= _MOST_OPEN:
         with contextlib.ExitStack() as on_error:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from statekeep.errors import CheckpointError
@@ -17,6 +18,7 @@ from statekeep.native.steps import RUN_KEY
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Snapshot
 from statekeep.storage.base import Path, as_path
+from statekeep.storage.files import in_order_if_needed
 
 _OWN_FILE_FROM = 1 << 20
 _MOST_BRANCH_FILES = 6
@@ -81,7 +83,8 @@ class DataFileWriter:
         for stem, group in groups.items():
             path = self._new_path(stem)
             dest = dataclasses.replace(self._dest, place=path, overwrite=True)
-            checksum = file_writer.write(Snapshot(Branch("dict", dict(group))), dest, atomic=False)
+            contents, manifest = Snapshot(Branch("dict", dict(group))), self._folder / folders.MANIFEST
+            checksum = in_order_if_needed(partial(file_writer.write, contents, dest, atomic=False, replaces=manifest))
             written.append(WrittenFile(FileRecord(path.name, checksum), list(group)))
         return written
 

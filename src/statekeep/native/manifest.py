@@ -73,6 +73,17 @@ class StepRecord(msgspec.Struct, omit_defaults=True):
     metrics: dict[str, float | str] = {}
     metric: str | None = None
     mode: str = "min"
+    # Steps that early releases wrote lack the rest.
+    folder: str | None = None
+    """The name that the run gave the step's folder. Under any other, the step is a user's copy."""
+    run_id: str | None = None
+    home: str | None = None
+    """A hash of where the run's folder was. Among the steps of several runs, it shows which were saved here."""
+    time: float | None = None
+    nbytes: int | None = None
+    has_nan: bool = False
+    nan_at_start: list[str] | None = None
+    """The arrays that held a NaN when the run first started, which are no alarm."""
 
 
 class FolderManifest(Manifest, omit_defaults=True, kw_only=True):

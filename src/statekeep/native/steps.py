@@ -2,22 +2,31 @@
 
 import contextlib
 import dataclasses
+import errno
 import math
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import msgspec
+import xxhash
 
-from statekeep.errors import CorruptCheckpointError, parsing
+from statekeep.errors import CheckpointError, CorruptCheckpointError, parsing
 from statekeep.native import folder as folders
-from statekeep.native.manifest import StepRecord
+from statekeep.native.manifest import ArrayRecord, StepRecord
 from statekeep.runtime import threads
+from statekeep.snapshot import dtypes
 from statekeep.snapshot.tree import Branch, Snapshot
 from statekeep.storage.base import Path
+
+T = TypeVar("T")
 
 RUN_KEY = "__run__"
 """The top-level key under which a step holds the run's own counters and generators."""
 
 SET_ASIDE = "SET-ASIDE.txt"
+DEFAULT_TEMPLATE = "step_{step:08d}"
 
 
 def without_run(snapshot: Snapshot) -> Snapshot:
@@ -29,13 +38,23 @@ def without_run(snapshot: Snapshot) -> Snapshot:
     return dataclasses.replace(snapshot, tree=tree.with_items(items))
 
 
+def without_run_entries(entries: Mapping[str, T]) -> dict[str, T]:
+    return {name: entry for name, entry in entries.items() if not name.startswith(f"{RUN_KEY}/")}
+
+
+def size_of(arrays: Sequence[ArrayRecord]) -> int:
+    return sum(math.prod(array.shape) * dtypes.parse(array.dtype).itemsize for array in arrays)
+
+
 class StoredStep:
     """A step's folder, and what its manifest says of it. Users get a `Step`, which has less."""
 
-    def __init__(self, place: Path, record: StepRecord) -> None:
-        self.place, self.record = place, record
+    def __init__(self, place: Path, record: StepRecord, save: str, *, is_users: bool = False) -> None:
+        self.place, self.record, self.save = place, record, save
         self.number = record.step
         self.metrics = {name: float(value) for name, value in record.metrics.items()}
+        self.is_users = is_users
+        """Whether it is a link, or a folder that the user copied or renamed. A run never removes those."""
 
 
 @dataclasses.dataclass
@@ -44,60 +63,143 @@ class Scan:
 
     steps: list[StoredStep] = dataclasses.field(default_factory=list)
     """Oldest first, and each number once."""
-    superseded: list[StoredStep] = dataclasses.field(default_factory=list)
-    """Earlier saves of a step that was saved again under another name."""
+    duplicates: list[StoredStep] = dataclasses.field(default_factory=list)
+    """Other folders with one of those numbers: the user's, and earlier saves of a step under another name."""
+    not_counted: list[StoredStep] = dataclasses.field(default_factory=list)
+    """The user's links and copies that are of another run, or of a future that this one gave up."""
     damaged: list[tuple[Path, CorruptCheckpointError]] = dataclasses.field(default_factory=list)
     """Folders whose manifest cannot be read, so that their step is unknown."""
     set_aside: list[Path] = dataclasses.field(default_factory=list)
     unfinished: list[Path] = dataclasses.field(default_factory=list)
     """Folders in which a save or a prune is under way, or was killed."""
+    without_manifest: list[Path] = dataclasses.field(default_factory=list)
+    """Folders with data files, and no sign of a save or a prune that would explain the missing manifest."""
+    unreadable: list[tuple[Path, OSError]] = dataclasses.field(default_factory=list)
+    others: list[tuple[Path, list[str]]] = dataclasses.field(default_factory=list)
+    """Whatever else is there, each with what it holds if it is a folder."""
 
     @property
     def is_empty(self) -> bool:
         return not (self.steps or self.damaged or self.set_aside)
 
 
-class _StepOnly(msgspec.Struct):
+class _Summary(msgspec.Struct):
+    save: str
     run: StepRecord | None = None
 
 
-def scan(folder: Path) -> Scan:
+class _Arrays(msgspec.Struct):
+    arrays: list[ArrayRecord]
+
+
+def scan(folder: Path, template: str = DEFAULT_TEMPLATE) -> Scan:
+    """`template` is the one that the run names its steps by."""
     found = Scan()
     every: list[StoredStep] = []
 
     def look_at(name: str) -> None:
-        # A step may be pruned while we look, and `/` refuses a name that no step could have.
-        with contextlib.suppress(FileNotFoundError, ValueError):
+        with contextlib.suppress(ValueError):  # `/` refuses a name that no step could have.
             child = folder / name
             try:
-                names = child.names()
-            except PermissionError:
-                if name == "lost+found":
-                    return
-                raise
-            if any(name.startswith(".statekeep-") for name in names):
-                found.unfinished.append(child)
-            if not folders.is_checkpoint(child, names):
-                return
-            if SET_ASIDE in names:
-                found.set_aside.append(child)
-                return
-            try:
-                if (record := folders.read_manifest(child, _StepOnly).run) is not None:
-                    with parsing(str(child)):
-                        every.append(StoredStep(child, record))
+                if (step := _classify(child, template, found)) is not None:
+                    every.append(step)
+            except FileNotFoundError:  # It was pruned while we looked.
+                pass
             except CorruptCheckpointError as error:
                 found.damaged.append((child, error))
+            except OSError as error:
+                found.unreadable.append((child, error))
 
     threads.for_each(folder.names(), look_at, 1 if folder.has_cheap_listing else folder.parallel_requests)
-    every.sort(key=lambda step: (step.number, step.record.serial, step.place.name))
-    found.steps = list({step.number: step for step in every}.values())
-    # A copy that a user made has the same serial as its original, and is theirs to remove.
-    serials = {step.record.serial for step in found.steps}
-    found.superseded = [step for step in every if step.record.serial not in serials]
+    step_like = {_without_numbers(name) for name in (template.format(step=1, epoch=1), *(s.place.name for s in every))}
+    for place, error in found.unreadable:
+        if _without_numbers(place.name) in step_like or not _is_lasting(error):
+            raise error  # To pass over what may be the latest step would be to go back in silence.
+
+    _mark_those_from_other_runs(every, home_of(folder))
+    counted = set(_of_this_run(every))
+    found.not_counted = sorted((step for step in every if step not in counted), key=lambda step: step.number)
+    every = sorted(counted, key=lambda s: (s.number, not s.is_users, s.record.serial, s.place.name))
+    chosen = {step.number: step for step in every}
+    found.steps = list(chosen.values())
+    found.duplicates = [step for step in every if step is not chosen[step.number]]
     found.damaged.sort(key=lambda item: item[0].name)
-    found.set_aside.sort(key=str)
+    for places in (found.set_aside, found.without_manifest):
+        places.sort(key=str)
     return found
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\d+(-\d+)*", "0", name)
+
+
+def _is_lasting(error: OSError) -> bool:
+    """Whether the error is about that one folder, as an outage or a failing disk is not."""
+    return error.errno in (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTCONN, errno.ESTALE)
+
+
+def _classify(child: Path, template: str, found: Scan) -> StoredStep | None:
+    """Returns the step that the child is, or else notes in `found` what it is."""
+    names, is_link = child.names(), child.is_link()
+    is_unfinished = any(name.startswith(".statekeep-") for name in names)
+    if is_unfinished and not is_link:
+        found.unfinished.append(child)
+    if not folders.is_checkpoint(child, names):
+        if not is_unfinished and any(map(folders.DATA_FILE.fullmatch, names)):
+            found.without_manifest.append(child)
+        elif not is_unfinished:
+            found.others.append((child, names))
+        return None
+    if SET_ASIDE in names:
+        found.set_aside.append(child)
+        return None
+    summary = folders.read_manifest(child, _Summary)
+    if (record := summary.run) is None:
+        found.others.append((child, names))
+        return None
+    with parsing(str(child)):
+        if record.time is None:
+            record.time = (child / folders.MANIFEST).modified()
+            record.nbytes = size_of(folders.read_manifest(child, _Arrays).arrays)
+        is_users = is_link or not _has_its_own_name(child.name, record, template)
+        return StoredStep(child, record, summary.save, is_users=is_users)
+
+
+def step_at(folder: Path) -> StoredStep | None:
+    """None if the folder is no step, or has been set aside."""
+    return _classify(folder, DEFAULT_TEMPLATE, Scan())
+
+
+def _has_its_own_name(name: str, record: StepRecord, template: str) -> bool:
+    if record.folder is not None:
+        return name == record.folder
+    bases = (each.format(step=record.step, epoch=record.epoch) for each in (template, DEFAULT_TEMPLATE))
+    return any(re.fullmatch(rf"{re.escape(base)}(-{record.step}(-\d+)?)?", name) for base in bases)
+
+
+def home_of(folder: Path) -> str:
+    return xxhash.xxh64_hexdigest(os.fsencode(folder.canonical()))
+
+
+def _mark_those_from_other_runs(steps: list[StoredStep], home: str) -> None:
+    """Where no step was saved here, the whole folder may have been moved, so nothing can be told."""
+    if saved_here := {step.record.run_id for step in steps if step.record.home == home and not step.is_users}:
+        for step in steps:
+            step.is_users |= step.record.run_id not in (None, *saved_here)
+
+
+def _of_this_run(steps: list[StoredStep]) -> list[StoredStep]:
+    """Once a run has steps of its own, the user's count only if they are of this run, and of no future it gave up."""
+    if not (own := [step for step in steps if not step.is_users]):
+        return steps
+    run_ids = {step.record.run_id for step in own}
+    highest, last_serial = max(step.number for step in own), max(step.record.serial for step in own)
+
+    def counts(step: StoredStep) -> bool:
+        is_related = step.record.run_id in (None, *run_ids) or None in run_ids
+        return is_related and (step.number <= highest or step.record.serial > last_serial)
+
+    return [step for step in steps if not step.is_users or counts(step)]
 
 
 def latest(folder: Path) -> StoredStep | None:
@@ -128,3 +230,23 @@ def ranked(steps: Sequence[StoredStep], metric: str | None = None, mode: str = "
 def set_aside(place: Path, reason: str) -> None:
     text = f"statekeep will not resume from this step or prune it. Delete this file to undo that.\n\n{reason}\n"
     (place / SET_ASIDE).write_bytes(text.encode())
+
+
+def choose(folder: Path, which: int | str) -> StoredStep:
+    """The step with this number, or the "latest" or "best" one."""
+    if which == "latest":
+        step = latest(folder)
+    else:
+        found = scan(folder).steps
+        step = next(iter(ranked(found) if which == "best" else (s for s in found if s.number == which)), None)
+        if step is None and found and which == "best":
+            raise CheckpointError(f'{folder} has no step with a ranking metric, so none is "best".')
+        if step is None and found:
+            raise CheckpointError(f"{folder} has no step {which}. Its whole steps: {list_numbers(found)}.")
+    if step is None:
+        raise CheckpointError(f"{folder} is no run's folder with steps in it, so no step can be chosen.")
+    return step
+
+
+def list_numbers(steps: Sequence[StoredStep]) -> str:
+    return ", ".join(str(step.number) for step in steps[-20:]) or "none"

@@ -6,7 +6,7 @@ They know nothing of training loops. `Run` and the integrations decide when to c
 from collections.abc import Callable
 from typing import Any, cast
 
-from statekeep.api.background import Write, stager
+from statekeep.api.background import Write, queue_for
 from statekeep.api.reading import read_with
 from statekeep.api.save import save
 from statekeep.distributed.group import Group
@@ -29,11 +29,11 @@ class Checkpointer:
         return {**vars(self), "_write": None}
 
     def has_failed(self) -> bool:
-        return self._write is not None and self._write.done() and self._write.unseen_error() is not None
+        return self._write is not None and self._write.has_ended and self._write.error is not None
 
     def wait_without_raising(self) -> None:
         if self._write is not None:
-            self._write.unseen_error()
+            self._write.wait()
 
     def wait(self) -> None:
         self.wait_without_raising()
@@ -61,8 +61,9 @@ class FileCheckpointer(Checkpointer):
             return Builder(stored.source, device=device, find_class=find_class).build(stored.tree)
 
         self.wait()
-        stager.wait()  # Another checkpointer may be writing this file.
-        return read_with(locate(path), Group(), build)
+        place = locate(path)
+        queue_for(place).wait()  # Another checkpointer may be writing this file.
+        return read_with(place, Group(), build)
 
     def remove(self, path: Location) -> None:
         """The file goes only once the one that is being written is durable."""
@@ -75,5 +76,6 @@ class FileCheckpointer(Checkpointer):
             earlier.result()
             place.remove()
 
-        with stager.lock:
-            self._write = stager.submit(remove_after_write)
+        queue = queue_for(place)
+        with queue.lock:
+            self._write = queue.submit(remove_after_write)

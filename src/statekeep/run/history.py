@@ -4,16 +4,18 @@ import contextlib
 import itertools
 import logging
 import math
+import os
 
 import msgspec
 
-from statekeep.errors import CheckpointError, CorruptCheckpointError, printable, warn
+from statekeep.errors import CheckpointError, CorruptCheckpointError, listing, printable, warn
 from statekeep.native import commit, steps
 from statekeep.native import folder as folders
 from statekeep.native.manifest import FolderManifest, StepRecord
 from statekeep.native.steps import StoredStep
-from statekeep.run.retention import Keep, to_prune
-from statekeep.storage.base import Path
+from statekeep.run.earlier_work import signs_of_earlier_work
+from statekeep.run.retention import Keep, ranked_first, to_prune
+from statekeep.storage.base import Lock, Path
 
 log = logging.getLogger("statekeep")
 
@@ -29,55 +31,96 @@ def check_template(name: str) -> None:
         raise ValueError(f"name must give the name of one folder, and gives {example!r}.")
 
 
+def lock_run(folder: Path) -> Lock:
+    if folders.is_checkpoint(folder, folder.names()):
+        raise CheckpointError(f"{folder} is one checkpoint. Give the folder that holds a run's steps.")
+    if (lock := (folder / _LOCK).lock()) is None:
+        raise CheckpointError(f"{folder} is in use by another live job. Stop it, or use another folder.")
+    return lock
+
+
+class Candidates(msgspec.Struct):
+    """Rank 0 sends this to the others."""
+
+    names: list[str]
+    """The folders to try to resume from, in order. None means a fresh start."""
+    knows_nan_at_start: bool
+
+
 class NextSave(msgspec.Struct):
     """Where a step is to go. Rank 0 sends this to the others."""
 
     name: str
     record: StepRecord
     newest: tuple[str, int] | None
-    """The folder and the number of the newest step so far."""
+    """The folder and the number of the run's newest step so far."""
 
 
 class History:
-    def __init__(self, folder: Path, template: str, keep: Keep) -> None:
+    def __init__(self, folder: Path, template: str, keep: Keep, lock: Lock | None = None) -> None:
         self.folder, self._template, self._keep = folder, template, keep
+        self.nan_at_start: list[str] | None = None
+        self._lock = lock
         self._at_start = steps.Scan()
         self._steps: list[StoredStep] = []
-        """Oldest first."""
+        """The run's own steps, oldest first. It changes no others."""
+        self._run_id = os.urandom(8).hex()
         self._serial = 0
-        self._has_warned_of_metric = False
+        self._highest = -1
+        self._has_warned_of: set[str] = set()
 
-    def lock(self, resources: contextlib.ExitStack) -> None:
-        if folders.is_checkpoint(self.folder, self.folder.names()):
-            raise CheckpointError(f"{self.folder} is one checkpoint. Give Run the folder that holds the steps.")
-        if (unlock := (self.folder / _LOCK).lock()) is None:
-            raise CheckpointError(f"{self.folder} is in use by another live job. Stop it, or use another folder.")
-        resources.callback(unlock)
+    def lock(self) -> None:
+        self._lock = lock_run(self.folder)
 
-    def candidates(self, resume: str | int | bool) -> list[str]:
-        """The folders to try to resume from, in order. An empty list means a fresh start."""
-        found = self._at_start = steps.scan(self.folder)
-        for place in found.unfinished:
-            commit.clean_up(place)
-            place.remove_if_empty()
-        self._steps = list(found.steps)
-        self._serial = max((step.record.serial for step in found.steps), default=0)
+    def check_lock(self) -> None:
+        assert self._lock is not None
+        self._lock.check()
+
+    def unlock(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            lock.release()
+
+    # Resuming.
+
+    def candidates(self, resume: str | int | bool) -> Candidates:
+        found = self._at_start = steps.scan(self.folder, self._template)
+        self._clean_up_unfinished()
+        for place, error in found.unreadable:
+            log.warning("statekeep: passing over %s: %s", printable(place), error.strerror)
+        self._serial = max((step.record.serial for step in found.steps + found.duplicates), default=0)
+        order = self._order(resume)
+        if not order and not found.is_empty:
+            self.raise_none_loads({})
+        if order and resume == "latest":
+            _warn_of_later_steps_from_other_runs(found, order[0])
+        if not order and resume is not False and (signs := signs_of_earlier_work(found)):
+            warn(
+                f"{self.folder} has no step to resume, so the run starts from 0. But it holds earlier work:\n"
+                f"{listing(signs)}\nIf a copy broke off, finish it. To go on from a checkpoint that is no step, "
+                "call statekeep.restore before entering the run. To start afresh without this warning, move these away."
+            )
+        # If a step turns out to be damaged, a copy of it is as good.
+        order = [each for step in order for each in (step, *(d for d in found.duplicates if d.save == step.save))]
+        return Candidates([step.place.name for step in order], bool(order) and order[0].record.nan_at_start is not None)
+
+    def _order(self, resume: str | int | bool) -> list[StoredStep]:
+        found = self._at_start
         if resume is False:
             if not found.is_empty:
                 raise CheckpointError(f"{self.folder} holds steps, and resume is False. Use a new folder.")
             return []
         if resume == "latest":
-            order = found.steps[::-1]
-        elif resume == "best":
+            return found.steps[::-1]
+        if resume == "best":
             order = steps.ranked(found.steps, self._keep.metric, self._keep.mode)
             if found.steps and not order:
                 raise CheckpointError(f'{self.folder} has no step with a ranking metric, so none is "best".')
         elif not (order := [step for step in found.steps if step.number == resume]):
-            held = ", ".join(str(step.number) for step in found.steps[-20:]) or "none"
-            raise CheckpointError(f"{self.folder} has no step {resume}. Its whole steps: {held}.")
-        if not order and not found.is_empty:
-            self.raise_none_loads({})
-        return [step.place.name for step in order]
+            raise CheckpointError(
+                f"{self.folder} has no step {resume}. Its whole steps: {steps.list_numbers(found.steps)}."
+            )
+        return order
 
     def raise_none_loads(self, failures: dict[str, str]) -> None:
         """`failures` has the error of each folder that was tried."""
@@ -89,30 +132,73 @@ class History:
             "Repair one, or use a new folder to start afresh."
         )
 
-    def note_resumed(self, name: str, failures: dict[str, str]) -> None:
-        """Now that a step has loaded, set aside the damaged ones and any that are later."""
-        resumed = next(step for step in self._steps if step.place.name == name)
-        for place, error in self._at_start.damaged:
+    def note_resumed(self, name: str, failures: dict[str, str]) -> StepRecord:
+        """Now that a step has loaded, prune, and set aside the damaged steps and any later ones."""
+        found = self._at_start
+        resumed = next(step for step in found.steps + found.duplicates if step.place.name == name)
+        for place, error in found.damaged:
             log.warning("statekeep: passing over %s: %s", printable(place), error)
-        damaged = failures | {place.name: str(error) for place, error in self._at_start.damaged}
-        for step in self._at_start.superseded:
-            self._remove(step)
-        later = [step.place.name for step in self._steps if step.number > resumed.number]
-        for other in dict.fromkeys([*reversed(later), *damaged]):
-            steps.set_aside(self.folder / other, damaged.get(other, f"The run went back to step {resumed.number}."))
-        self._steps = [step for step in self._steps if step.number <= resumed.number and step.place.name not in damaged]
+        for place in found.without_manifest:
+            log.warning("statekeep: passing over %s: it has data files and no manifest.json", printable(place))
+        reasons = failures | {place.name: str(error) for place, error in found.damaged}
+        later = [step for step in found.steps + found.duplicates if step.number > resumed.number and not step.is_users]
+        for step in sorted(later, key=lambda step: -step.number):
+            reasons.setdefault(step.place.name, f"The run went back to step {resumed.number}.")
+
+        self.adopt([step for step in found.steps if step.place.name not in reasons], resumed)
         aside = f"; {len(later)} later set aside" if later else ""
         log.warning("statekeep: resumed from step %d in %s%s", resumed.number, printable(resumed.place), aside)
+        for step in found.duplicates:
+            if (
+                self._is_own(step)
+                and step.place.name not in reasons
+                and any(s.number == step.number for s in self._steps)
+            ):
+                self._remove(step)  # An earlier save of a step that was then saved under another name.
+        self.prune()  # This comes first, since on a full disk nothing can be set aside.
+        for other, reason in reasons.items():
+            if not (place := self.folder / other).is_link():
+                self.check_lock()
+                steps.set_aside(place, reason)
+        return resumed.record
+
+    def adopt(self, found: list[StoredStep], latest: StoredStep) -> None:
+        """Take over those of the steps that are of the same run as `latest`."""
+        self._run_id, self._highest = latest.record.run_id or self._run_id, latest.number
+        if latest.record.nan_at_start is not None:
+            self.nan_at_start = latest.record.nan_at_start
+        self._steps = [step for step in found if self._is_own(step)]
+
+    def _is_own(self, step: StoredStep) -> bool:
+        return not step.is_users and step.record.run_id in (None, self._run_id)
+
+    def newest_without_nan(self) -> int | None:
+        return next((step.number for step in reversed(self._steps) if not step.record.has_nan), None)
+
+    # Saving.
 
     def next_save(self, number: int, epoch: int, metrics: dict[str, float]) -> NextSave:
+        self.check_lock()
+        if number < self._highest:
+            self._warn_once(
+                "order",
+                f"Step {number} is being saved after step {self._highest}. A resume takes the highest number, and Keep "
+                "counts by number, so this step is safe only until the next is saved. Keep counting up, or use a new "
+                "folder for a new phase.",
+            )
         earlier_save = next((step for step in self._steps if step.number == number), None)
-        name = self._name_for(number, epoch, earlier_save.place.name if earlier_save else "")
-        record = self._new_record(number, epoch, {**(earlier_save.metrics if earlier_save else {}), **metrics})
+        name = self._name_for(number, epoch, earlier_save)
+        home = steps.home_of(self.folder)
+        record = StepRecord(
+            number, epoch, 0, folder=name, run_id=self._run_id, home=home, nan_at_start=self.nan_at_start
+        )
+        record = self._with_metrics(record, {**(earlier_save.metrics if earlier_save else {}), **metrics})
         return NextSave(name, record, (self._steps[-1].place.name, self._steps[-1].number) if self._steps else None)
 
-    def _name_for(self, number: int, epoch: int, own_name: str) -> str:
+    def _name_for(self, number: int, epoch: int, earlier_save: StoredStep | None) -> str:
         """The template's name, or that with the step's number added. A step that is saved again may reuse its own."""
         base = self._template.format(step=number, epoch=epoch)
+        own_name = earlier_save.place.name if earlier_save and _is_unchanged(earlier_save) else ""
         if own_name.startswith(f"{base}-{number}"):
             return own_name
         names = itertools.chain([base, f"{base}-{number}"], (f"{base}-{number}-{n}" for n in itertools.count(2)))
@@ -120,49 +206,120 @@ class History:
 
     def _is_free(self, name: str) -> bool:
         place = self.folder / name
-        return place.kind() != "file" and not {folders.MANIFEST, steps.SET_ASIDE} & set(place.names())
+        if place.is_link() or place.kind() == "file":
+            return False
+        return not {folders.MANIFEST, steps.SET_ASIDE} & set(place.names())
 
-    def _new_record(self, number: int, epoch: int, metrics: dict[str, float]) -> StepRecord:
+    def _with_metrics(self, record: StepRecord, metrics: dict[str, float]) -> StepRecord:
         self._serial += 1
         stored = {key: value if math.isfinite(value) else repr(value) for key, value in metrics.items()}
-        return StepRecord(number, epoch, self._serial, stored, self._keep.metric, self._keep.mode)
+        return msgspec.structs.replace(
+            record, serial=self._serial, metrics=stored, metric=self._keep.metric, mode=self._keep.mode
+        )
 
     def add_metrics(self, number: int, metrics: dict[str, float]) -> None:
-        for step in [step for step in self._steps if step.number == number]:
-            contents = folders.read_manifest(step.place, FolderManifest)
-            contents.run = self._new_record(number, step.record.epoch, {**step.metrics, **metrics})
-            (step.place / folders.MANIFEST).write_bytes(folders.encode(contents, step.place))
-            self.note_saved(StoredStep(step.place, contents.run))
+        step = next((step for step in self._steps if step.number == number and _is_unchanged(step)), None)
+        if step is None:
+            warn(f"Step {number} in {self.folder} is not the run's own to change, so these metrics are not recorded.")
+            return
+        contents = folders.read_manifest(step.place, FolderManifest)
+        record = contents.run = self._with_metrics(step.record, {**step.metrics, **metrics})
+        manifest = folders.encode(contents, step.place)
+        (step.place / folders.MANIFEST).compare_and_swap(lambda _: manifest, guard=self.check_lock)
+        self.note_saved(StoredStep(step.place, record, step.save))
 
     def note_saved(self, new: StoredStep) -> None:
-        """Now that a step is durable, remove any earlier save of it, and the steps that `Keep` does not want."""
+        """Now that a step is durable, remove any earlier save of it, and prune."""
         replaced = [step for step in self._steps if step.number == new.number]
         self._steps = sorted([new, *(step for step in self._steps if step not in replaced)], key=lambda s: s.number)
+        self._highest = max(self._highest, new.number)
         for step in replaced:
             if step.place.name != new.place.name:
                 self._remove(step)
-        for step in to_prune(self._keep, self._steps):
+        self.prune()
+        self._clean_up_unfinished()
+
+    # Removing.
+
+    def to_prune(self) -> list[StoredStep]:
+        """A step that the user has removed or replaced must not be kept in the place of one that is still there."""
+        looked_at: set[StoredStep] = set()
+        while unwanted := to_prune(self._keep, self._steps):
+            relied_on = [step for step in ranked_first(self._keep, self._steps) if step not in looked_at]
+            looked_at.update(relied_on)
+            if not (gone := [step for step in relied_on if not _is_still_there(step)]):
+                break
+            self._steps = [step for step in self._steps if step not in gone]
+        return unwanted
+
+    def prune(self) -> list[StoredStep]:
+        """Returns the steps that were removed."""
+        removed = []
+        for step in self.to_prune():
             if step.metrics:
                 self.warn_if_metric_is_unreported()
             if self._remove(step):
                 self._steps.remove(step)
+                removed.append(step)
                 log.info("statekeep: pruned step %d in %s", step.number, printable(step.place))
+        return removed
 
     def _remove(self, step: StoredStep) -> bool:
         try:
             with commit.Transaction(step.place) as transaction:
-                transaction.remove()
+                transaction.remove(step.save, self.check_lock)
         except OSError as error:  # The new step is safe, so this need not stop the job.
             log.warning("statekeep: could not remove %s: %s", printable(step.place), error)
             return False
         return True
 
+    def _clean_up_unfinished(self) -> None:
+        """What a job on another machine left counts as abandoned only later, so this is tried again and again."""
+        for place in list(self._at_start.unfinished):
+            with contextlib.suppress(OSError):
+                if not place.is_link():
+                    commit.clean_up(place)
+                    place.remove_if_empty()
+                if not any(name.startswith(".statekeep-") for name in place.names()):
+                    self._at_start.unfinished.remove(place)
+
     def warn_if_metric_is_unreported(self) -> None:
         metric = self._keep.metric
         reported = sorted({key for step in self._steps for key in step.metrics})
-        if metric and self._steps and metric not in reported and not self._has_warned_of_metric:
-            self._has_warned_of_metric = True
-            warn(
+        if metric and self._steps and metric not in reported:
+            self._warn_once(
+                "metric",
                 f'Keep ranks by "{metric}", which was never reported (reported: {", ".join(reported) or "nothing"}). '
-                f"Call run.report({metric}=...)."
+                f"Call run.report({metric}=...).",
             )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._has_warned_of:
+            self._has_warned_of.add(topic)
+            warn(message)
+
+
+def _warn_of_later_steps_from_other_runs(found: steps.Scan, latest: StoredStep) -> None:
+    for step in found.not_counted[::-1]:
+        if step.number > latest.number and step.record.run_id != latest.record.run_id:
+            warn(
+                f"{step.place} is step {step.number} of another run, so this one resumes from its own step "
+                f"{latest.number}. To go on from the other, put it in a new folder and run there."
+            )
+            return
+
+
+def _is_unchanged(step: StoredStep) -> bool:
+    """Whether the folder still holds that save, and nothing that the user has put in its place."""
+    with contextlib.suppress(CheckpointError, NotADirectoryError):
+        return not step.place.is_link() and folders.current_save(step.place) == step.save
+    return False
+
+
+def _is_still_there(step: StoredStep) -> bool:
+    """A quicker look than `_is_unchanged`, since it is taken at many steps after every save."""
+    with contextlib.suppress(OSError):
+        names = step.place.names()
+        has_files = step.record.nbytes == 0 or any(step.save in name for name in names)
+        return not step.place.is_link() and folders.MANIFEST in names and has_files and steps.SET_ASIDE not in names
+    return False

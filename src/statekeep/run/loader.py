@@ -12,7 +12,6 @@ from statekeep.adapters.loaders import Pass, SeekableLoader
 from statekeep.adapters.protocols import PerRankStateful
 from statekeep.distributed.transports.table import default_group
 from statekeep.errors import MismatchError
-from statekeep.run import signals
 
 T = TypeVar("T")
 
@@ -121,9 +120,8 @@ class Resumable(PerRankStateful, Generic[T]):
         loader, rank = self._loader, self._rank_and_size()[0]
         loader.set_epoch(self.epoch)
         if not isinstance(loader, SeekableLoader):
-            return self._streamed(loader.stream(signals.Shield()), rank)
-        with signals.held_back():
-            return loader.batches(Pass(self._seeding(), rank, self.epoch, self.position), signals.Shield())
+            return self._streamed(loader.stream(), rank)
+        return loader.batches(Pass(self._seeding(), rank, self.epoch, self.position))
 
     def _streamed(self, stream: Iterable[T], rank: int) -> Iterator[T]:
         """Unless the dataset can go back to its place, the batches that are done are made again and dropped."""
@@ -132,7 +130,7 @@ class Resumable(PerRankStateful, Generic[T]):
             dataset.load_state_dict(self._dataset_state)
             first = done
         self._dataset_state = None
-        with self._seeding().applied(Use.STARTING, rank, epoch), signals.held_back():
+        with self._seeding().applied(Use.STARTING, rank, epoch):
             iterator = iter(stream)
         for number in itertools.count(first):
             with self._seeding().applied(Use.FETCHING, rank, epoch, number):

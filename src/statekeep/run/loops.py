@@ -15,7 +15,7 @@ from statekeep.run.record import START, LoopAddress, Progress, RankRecord, Resum
 from statekeep.run.replay import Phase, Replay
 from statekeep.run.save_points import SavePoints
 from statekeep.run.schedule import Schedule
-from statekeep.run.signals import StopSignals
+from statekeep.run.signals.catching import StopSignals
 from statekeep.run.step_checkpointer import StepCheckpointer
 
 T = TypeVar("T")

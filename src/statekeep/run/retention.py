@@ -9,9 +9,10 @@ from statekeep.native.steps import StoredStep, ranked
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Keep:
-    """Which of a run's steps survive. A step survives if any rule keeps it, and the latest always does.
+    """Which of a run's steps survive. A step survives if any rule keeps it, and with no rule every step does.
 
-    With no rule, every step survives.
+    These always survive: the latest step, the one written last, the newest one without NaN, and any link or copy that
+    you made.
 
     Args:
         last: Keep this many of the newest steps.
@@ -46,13 +47,18 @@ class Keep:
             raise ValueError('Keep\'s best needs a metric to rank by, such as metric="val_loss".')
 
 
-def to_prune(keep: Keep, steps: Sequence[StoredStep]) -> list[StoredStep]:
-    """`steps` is oldest first."""
-    if keep.last is None and keep.best is None and keep.every is None:
-        return []
-    kept = [
+def ranked_first(keep: Keep, steps: Sequence[StoredStep]) -> set[StoredStep]:
+    """The steps that survive for how they compare with the others. `steps` is oldest first, and not empty."""
+    return {
         *steps[-(keep.last or 1) :],
         *(ranked(steps, keep.metric, keep.mode)[: keep.best] if keep.best else ()),
-    ]
-    numbers = {step.number for step in kept}
-    return [step for step in steps if step.number not in numbers and not (keep.every and step.number % keep.every == 0)]
+        max(steps, key=lambda step: step.record.serial),  # The one written last, even if its number went backwards.
+        *[step for step in steps if not step.record.has_nan][-1:],
+    }
+
+
+def to_prune(keep: Keep, steps: Sequence[StoredStep]) -> list[StoredStep]:
+    if not steps or (keep.last is None and keep.best is None and keep.every is None):
+        return []
+    kept = ranked_first(keep, steps)
+    return [step for step in steps if step not in kept and not (keep.every and step.number % keep.every == 0)]

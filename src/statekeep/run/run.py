@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import signal
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -15,12 +15,14 @@ from statekeep.errors import printable, warn
 from statekeep.native import steps as stored_steps
 from statekeep.native.steps import StoredStep
 from statekeep.objects.capture import stateful_objects
+from statekeep.run import following
 from statekeep.run.history import History, check_template
 from statekeep.run.loops import Loops
+from statekeep.run.nan_alarm import OnNan, check_on_nan
 from statekeep.run.record import Resumed
 from statekeep.run.retention import Keep
 from statekeep.run.schedule import Schedule, check_interval
-from statekeep.run.signals import StopSignals
+from statekeep.run.signals.catching import StopSignals
 from statekeep.run.step import Step, public_step
 from statekeep.run.step_checkpointer import StepCheckpointer
 from statekeep.snapshot.selection import NameFilter, Patterns
@@ -60,6 +62,9 @@ class Run:
             PyTorch's default group, if there is one. False keeps the run to this process.
         writers: The ranks that may write the arrays which several ranks hold.
         timeout: How long to wait for the other ranks. The default is 600 seconds.
+        on_nan: What to do when a saved array holds a NaN and began with none: `"warn"` once, `"raise"` a
+            `CheckpointError`, or `"ignore"`. The first two also mark the step, and keep the newest step without NaN.
+        on_save: Called with each `Step` once it is durable, on rank 0 and in the training thread.
 
     Raises:
         ValueError: An argument is not valid.
@@ -96,8 +101,13 @@ class Run:
         group: object = None,
         writers: Iterable[int] | None = None,
         timeout: float | timedelta | None = None,
+        on_nan: OnNan = "warn",
+        on_save: Callable[[Step], object] | None = None,
     ) -> None:
         check_interval(every)
+        check_on_nan(on_nan)
+        if on_save is not None and not callable(on_save):
+            raise TypeError(f"on_save must be a function that takes a Step, not a {type(on_save).__name__}.")
         check_template(name)
         if not isinstance(resume, int) and resume not in ("latest", "best"):
             raise ValueError(f'resume must be "latest", "best", a step or False, not {resume!r}.')
@@ -113,6 +123,8 @@ class Run:
             background=background,
             compression=compression,
             link_unchanged=link_unchanged,
+            on_nan=on_nan,
+            on_save=on_save,
         )
         self._parts: _Parts | None = None
         """They stay after leaving, so that `step` does."""
@@ -283,10 +295,34 @@ class Run:
         if self._parts is not None:
             self._parts.checkpointer.wait()
 
+    def follow(self, timeout: float | timedelta | None = None) -> Iterator[Step]:
+        """Yield the folder's steps, and then each new one as it is saved. Each number comes once.
+
+        This is for an evaluator in another process: it needs no entering, takes no lock and writes nothing. The job may
+        prune a step at any time, so reading one can raise `FileNotFoundError`.
+
+        Args:
+            timeout: End after this many seconds with no new step. By default it never ends.
+
+        Raises:
+            ValueError: `timeout` is negative.
+
+        Example:
+            ```python
+            for step in sk.Run("runs/a").follow(timeout=0.5):
+                sk.restore(model, step, root="model")
+                print(step.step, validate())
+            ```
+        """
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if seconds is not None and not seconds >= 0:
+            raise ValueError(f"timeout must be a number of seconds from 0 up, not {timeout!r}.")
+        return following.follow(self._folder, self._name, seconds)
+
     def _stored_steps(self) -> list[StoredStep]:
         if self._parts is not None:
             self._parts.checkpointer.wait_without_raising()
-        return stored_steps.scan(self._folder).steps
+        return stored_steps.scan(self._folder, self._name).steps
 
     @property
     def checkpoints(self) -> list[Step]:

@@ -7,7 +7,7 @@ from statekeep.adapters.gradients import Gradients
 from statekeep.errors import warn
 from statekeep.run.record import Progress, RankRecord, Resumed
 from statekeep.run.schedule import Schedule
-from statekeep.run.signals import StopSignals
+from statekeep.run.signals.catching import StopSignals
 from statekeep.run.step_checkpointer import StepCheckpointer
 
 _MOST_POSTPONED = 200
@@ -38,6 +38,7 @@ class SavePoints:
         )
         if has_failed:
             self._checkpointer.wait()
+        self._checkpointer.announce()
         if (is_due or signal or must_save) and self._gradients_allow_saving(must_save):
             self._save(progress, rank_record)
             if signal:

@@ -4,32 +4,40 @@ import contextlib
 import functools
 import glob
 import time
+import warnings
 from collections.abc import Callable, Collection
 
+from statekeep.adapters import table as adapters
 from statekeep.adapters.registered import PerRank
 from statekeep.api import options
-from statekeep.api.background import stager
+from statekeep.api.background import Write, free_spare_buffers, queue_for
 from statekeep.api.reading import read_with, restore_together
 from statekeep.api.save import FolderSaved, save_folder
 from statekeep.distributed.group import Group
 from statekeep.distributed.save import JointSave
-from statekeep.errors import CorruptCheckpointError, MismatchError, UnsupportedValueError, printable
+from statekeep.errors import CheckpointWarning, CorruptCheckpointError, MismatchError, UnsupportedValueError, printable
 from statekeep.native import tree_json
 from statekeep.native.destination import Destination
 from statekeep.native.folder_writer import LinkSource
 from statekeep.native.hashing import content_hashes
+from statekeep.native.manifest import StepRecord
 from statekeep.native.steps import RUN_KEY, StoredStep, without_run
 from statekeep.objects import apply
 from statekeep.objects.build import Builder
 from statekeep.objects.capture import capture
 from statekeep.objects.match import Match, match
 from statekeep.run.checkpointer import Checkpointer
-from statekeep.run.history import History, NextSave, log
+from statekeep.run.history import Candidates, History, NextSave, log
+from statekeep.run.nan_alarm import NanAlarm, OnNan
 from statekeep.run.record import Progress, RankRecord, Resumed
+from statekeep.run.step import Step, public_step
+from statekeep.runtime import threads
 from statekeep.snapshot import selection
 from statekeep.snapshot import tree as trees
+from statekeep.snapshot.nan import names_with_nan
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import Branch, Snapshot, key_name
+from statekeep.storage.base import Path
 
 
 class StepCheckpointer(Checkpointer):
@@ -46,24 +54,52 @@ class StepCheckpointer(Checkpointer):
         background: bool = True,
         compression: bool = False,
         link_unchanged: bool = False,
+        on_nan: OnNan = "warn",
+        on_save: Callable[[Step], object] | None = None,
     ) -> None:
         super().__init__(background=background, compression=compression)
         if background:
             group.check_background_saves()
         self.group = group
         self._history, self._state, self._name_filter = history, state, name_filter
-        self._writers, self._link_unchanged = writers, link_unchanged
+        self._writers, self._link_unchanged, self._on_save = writers, link_unchanged, on_save
+        self._nan_alarm = NanAlarm(on_nan, is_leader=group.rank == 0)
+        self._unannounced: StoredStep | None = None
 
     def open(self, resume: str | int | bool, resources: contextlib.ExitStack) -> Resumed | None:
         """Lock the folder, and resume if there is a step. Closing `resources` waits for the last write and unlocks."""
-        self.group.on_leader("lock the run's folder", lambda: self._history.lock(resources))
-        resumed = self._resume(resume)
-        if resumed is None:
-            with self.group.together("check the state"):
-                self._capture()  # Refuse now what the first save, hours from now, would.
-        resources.callback(stager.release)
-        resources.callback(self.wait)
-        return resumed
+        history, group = self._history, self.group
+        queue_for(history.folder).wait()  # A run that Ctrl-C ended in this process may still be writing.
+        resources.callback(self._close)
+        group.on_leader("lock the run's folder", history.lock)
+        candidates = group.on_leader("choose a step", lambda: history.candidates(resume), Candidates)
+        if not candidates.names or (self._nan_alarm.is_on and not candidates.knows_nan_at_start):
+            self._check_first_state(will_be_restored=bool(candidates.names))
+        return self._resume(candidates.names)
+
+    def _close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            if (write := self._write) is None or write.has_ended:
+                self._history.unlock()
+            else:  # Ctrl-C has cut the wait short, and the folder must stay locked while it is being written.
+                threads.uninterrupted(lambda: write.add_done_callback(lambda _: self._history.unlock()))
+            free_spare_buffers()
+
+    def _check_first_state(self, *, will_be_restored: bool) -> None:
+        """Refuse now what the first save, hours from now, would. And note which arrays hold a NaN from the start."""
+        with self.group.together("check the state") as exchange:
+            arrays = {}
+            with contextlib.ExitStack() as leniently:
+                if will_be_restored:  # It may lack values until then, as a model on the meta device does.
+                    leniently.enter_context(contextlib.suppress(UnsupportedValueError))
+                    leniently.enter_context(warnings.catch_warnings())
+                    warnings.simplefilter("ignore", CheckpointWarning)
+                arrays = trees.arrays(self._capture().tree)
+            own = names_with_nan({name: a.local_part() for a, name in arrays.items()}) if self._nan_alarm.is_on else []
+            if (by_rank := exchange.gather(own, list[str])) is not None and self._nan_alarm.is_on:
+                self._history.nan_at_start = sorted({name for names in by_rank for name in names})
 
     def _capture(self) -> Snapshot:
         snapshot = capture(self._state, self._name_filter, None if self.group.is_local else self.group.rank)
@@ -82,10 +118,9 @@ class StepCheckpointer(Checkpointer):
         target = group.on_leader(
             "name the step", lambda: history.next_save(progress.step, progress.epoch, metrics), NextSave
         )
-        step = StoredStep(history.folder / target.name, target.record)
-        link_from = None
+        place, link_from = history.folder / target.name, None
         if self._link_unchanged and target.newest:
-            link_from = LinkSource(history.folder / target.newest[0], is_same_step=target.newest[1] == step.number)
+            link_from = LinkSource(history.folder / target.newest[0], is_same_step=target.newest[1] == progress.step)
 
         def capture_step() -> Snapshot:
             snapshot = self._capture()
@@ -93,20 +128,60 @@ class StepCheckpointer(Checkpointer):
             snapshot.tree.items.update(capture(record, NameFilter(), group.rank).tree.items)
             return snapshot
 
-        job = JointSave(
-            group, Destination(step.place, compression=self._compression), self._writers, step.record, link_from
-        )
-        on_durable = functools.partial(self._note_saved, step, started)
-        self._write = save_folder(job, capture_step, background=self._background, on_durable=on_durable)
+        def note_write(write: Write) -> None:
+            self._write = write
 
-    def _note_saved(self, step: StoredStep, started: float, saved: FolderSaved) -> None:
+        job = JointSave(
+            group,
+            Destination(place, compression=self._compression),
+            self._writers,
+            target.record,
+            link_from,
+            finds_nan=self._nan_alarm.is_on,
+            guard=history.check_lock,
+        )
+        on_durable = functools.partial(self._note_saved, place, started)
+        save_folder(job, capture_step, background=self._background, on_start=note_write, on_durable=on_durable)
+        if not self._background:
+            self.wait()
+
+    def _note_saved(self, place: Path, started: float, saved: FolderSaved) -> None:
+        """Called in the thread that wrote."""
+        assert saved.outcome.step is not None
+        step = StoredStep(place, saved.outcome.step, saved.outcome.save)
         if self.group.rank == 0:
             log.info(
                 "statekeep: saved step %d to %s: %.1f MB, stall %.3f s, time %.3f s",
-                *(step.number, printable(step.place), saved.nbytes / 1e6),
+                *(step.number, printable(place), saved.nbytes / 1e6),
                 *(saved.stall_ended - started, time.perf_counter() - started),
             )
+            self._unannounced = step
             self._history.note_saved(step)
+        self._nan_alarm.note_saved(step.number, saved.outcome.new_nan, self._history.newest_without_nan())
+
+    def has_failed(self) -> bool:
+        return super().has_failed() or self._nan_alarm.must_raise
+
+    def announce(self) -> None:
+        """Tell the program of a step that has become durable. Call this from the training thread; it never waits."""
+        if self._write is not None and not self._write.has_ended:
+            return
+        step, self._unannounced = self._unannounced, None
+        if step is not None and self._on_save is not None:
+            generators = adapters.generator_states()
+            try:
+                self._on_save(public_step(step))
+            finally:  # When a write ends is chance, so what the callback draws must not reach training.
+                adapters.set_generator_states(generators)
+        self._nan_alarm.warn_if_noted()
+
+    def wait(self) -> None:
+        self.wait_without_raising()
+        try:
+            self.announce()
+        finally:
+            super().wait()
+        self._nan_alarm.raise_if_noted()
 
     def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
         self.wait()
@@ -114,12 +189,12 @@ class StepCheckpointer(Checkpointer):
 
     # Resuming.
 
-    def _resume(self, resume: str | int | bool) -> Resumed | None:
+    def _resume(self, candidates: list[str]) -> Resumed | None:
         """Try each candidate in turn, falling back past the damaged ones."""
         history, group = self._history, self.group
         failures: dict[str, str] = {}
         overwritten: set[str] = set()
-        for name in group.on_leader("choose a step", lambda: history.candidates(resume), list[str]):
+        for name in candidates:
             try:
                 resumed = self._restore(name, self._name_filter, overwritten)
             except CorruptCheckpointError as error:
@@ -127,7 +202,9 @@ class StepCheckpointer(Checkpointer):
                 if group.rank == 0:
                     log.warning("statekeep: falling back from %s: %s", printable(name), str(error).splitlines()[0])
                 continue
-            group.on_leader("resume", functools.partial(history.note_resumed, name, failures))
+            record = group.on_leader("resume", functools.partial(history.note_resumed, name, failures), StepRecord)
+            if record.has_nan:
+                self._nan_alarm.warn_of_resuming(record.step, history.newest_without_nan())
             return resumed
         if failures:
             group.on_leader("resume", lambda: history.raise_none_loads(failures))

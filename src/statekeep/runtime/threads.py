@@ -1,11 +1,17 @@
-"""Threads for I/O. They live for one call, so there is no pool for a fork to break."""
+"""Threads for I/O. They live for one call, so there is no pool for a fork to break.
 
+A signal handler can raise in the main thread between any two instructions, as Ctrl-C's does. `threading.Thread.start`,
+`Event` and `Condition` can then be left locked, so the main thread only ever waits on bare locks here.
+"""
+
+import _thread
 import contextlib
 import contextvars
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -16,49 +22,147 @@ REMOTE_THREADS = 16
 """Requests to a bucket spend their time waiting."""
 
 _threads = contextvars.ContextVar("threads", default=THREADS)
+_team: "contextvars.ContextVar[_Team | None]" = contextvars.ContextVar("team", default=None)
+
+_TICK = 0.05
 
 
 def for_each(items: Sequence[T], work: Callable[[T], object], count: int | None = None) -> None:
     """Call `work` on each item, on `count` threads that take the items in order.
 
-    After an error no new item starts, and the error is raised once every thread is idle.
+    After an error or an interrupt no new item starts. However this ends, no thread is still working afterwards.
     """
-    pending, count = iter(items), count or _threads.get()
-    lock = threading.Lock()
-    errors: list[BaseException] = []
+    count = min(count or _threads.get(), len(items))
+    if count > 1:
+        _Team(items, work).run(count)
+        return
+    for item in items:
+        raise_if_cancelled()
+        work(item)
 
-    def drain(done: threading.Event) -> None:
+
+def uninterrupted(work: Callable[[], T]) -> T:
+    """Do short work that Ctrl-C must not cut in two. It is either done whole or not begun."""
+    if threading.get_ident() != threading.main_thread().ident:
+        return work()
+    results: list[T] = []
+    _Team([work], lambda call: results.append(call())).run(1)
+    return results.pop()
+
+
+class _Team:
+    def __init__(self, items: Sequence[Any], work: Callable[[Any], object]) -> None:
+        self._pending, self._work = iter(items), work
+        self._taking = threading.Lock()
+        self._errors: list[BaseException] = []
+        self.has_stopped = False
+
+    def run(self, count: int) -> None:
+        busy_locks = [threading.RLock() for _ in range(count)]
         try:
-            while not errors:
-                with lock:
-                    try:
-                        item = next(pending)
-                    except StopIteration:
-                        return
-                work(item)
-        except BaseException as error:
-            errors.append(error)
+            started = [done for busy in busy_locks if (done := self._start(busy)) is not None]
+            if not started:
+                contextvars.copy_context().run(self._take_items)
+            for done in started:
+                done.acquire()
         finally:
-            done.set()
+            # A thread works only while it holds its lock, and one that gets it after this finds the team stopped.
+            self.has_stopped = True
+            _wait_through_interrupts(busy_locks)
+            self._pending, self._work = iter(()), bool  # A thread that is just ending keeps none of this alive.
+        if self._errors:
+            raise next((error for error in self._errors if not isinstance(error, _Cancelled)), self._errors[0])
 
-    running: list[threading.Event] = []
-    try:
-        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread once the program is exiting.
-            for _ in range(min(count, len(items)) if count > 1 and len(items) > 1 else 0):
-                done = threading.Event()
-                context = contextvars.copy_context()
-                threading.Thread(target=context.run, args=(drain, done), name="statekeep-io").start()
-                running.append(done)
-        if not running:
-            drain(threading.Event())
-        for done in running:
-            done.wait()
-    except BaseException as interrupt:
-        errors.insert(0, interrupt)
-        for done in running:  # The caller is about to close the files and free the memory that they use.
-            done.wait()
-    if errors:
-        raise next((error for error in errors if not isinstance(error, _Cancelled)), errors[0])
+    def _start(self, busy: Any) -> Any:
+        """Returns a lock that is released when the thread has ended, or None if no thread can be started."""
+        done = threading.Lock()
+        done.acquire()
+        try:
+            _thread.start_new_thread(contextvars.copy_context().run, (self._serve, busy, done))
+        except RuntimeError:  # Python 3.12 starts no thread once the program is exiting.
+            return None
+        return done
+
+    def _serve(self, busy: Any, done: Any) -> None:
+        with busy:
+            self._take_items()
+        done.release()
+
+    def _take_items(self) -> None:
+        _team.set(self)
+        try:
+            while not self.has_stopped:
+                with self._taking:
+                    item = next(self._pending, self)
+                if item is self:
+                    return
+                self._work(item)
+        except BaseException as error:
+            self._errors.append(error)
+            self.has_stopped = True
+
+
+def _wait_through_interrupts(locks: list[Any]) -> None:
+    interrupt = None
+    while locks:
+        try:
+            with locks[-1]:
+                locks.pop()
+        except BaseException as error:
+            interrupt = error
+    if interrupt is not None:
+        raise interrupt
+
+
+def raise_if_cancelled() -> None:
+    """For long work on one item: give up if the rest of its `for_each` has failed or been interrupted."""
+    if (team := _team.get()) is not None and team.has_stopped:
+        raise _Cancelled
+
+
+def sleep(seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        raise_if_cancelled()
+        time.sleep(min(left, _TICK))
+
+
+class Detached(Generic[T]):
+    """A call that cannot be interrupted, on a thread of its own so that its caller can be.
+
+    Nothing waits for it after that, so it must not touch the caller's memory.
+    """
+
+    def __init__(self, call: Callable[[], T], *, needs_thread: bool = False) -> None:
+        self._outcome: list[Any] = []
+        self._error: BaseException | None = None
+        self._running = threading.Lock()
+        self._running.acquire()
+        self.has_ended = False
+        try:
+            _thread.start_new_thread(self._run, (call,))
+        except RuntimeError:  # As above: the program is exiting.
+            if needs_thread:
+                raise
+            self._run(call)
+
+    def _run(self, call: Callable[[], T]) -> None:
+        try:
+            self._outcome.append(call())
+        except BaseException as error:
+            self._error = error
+        self.has_ended = True
+        self._running.release()
+
+    def wait(self, seconds: float) -> bool:
+        return self.has_ended or self._running.acquire(timeout=seconds)
+
+    def result(self) -> T:
+        while not self.wait(_TICK):
+            raise_if_cancelled()
+        if self._error is not None:
+            raise self._error
+        return self._outcome[0]  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
@@ -72,7 +176,7 @@ def using(count: int) -> Iterator[None]:
 
 
 class _Cancelled(Exception):
-    """An earlier item failed, so this one's turn never comes."""
+    """Another item has failed, so this one's work is not wanted."""
 
 
 class Turns:

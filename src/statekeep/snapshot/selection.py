@@ -81,24 +81,24 @@ def for_rank(snapshot: Snapshot, rank: int) -> Snapshot:
     A rank that the save did not have gets rank 0's where the branch allows it, and otherwise the name counts
     as excluded.
     """
-    absent: list[str] = []
-
-    def visit(node: Node, name: str | None) -> Node:
-        if type(node) is not Branch:
-            return node
-        if node.kind == "ranks":
-            if rank in node.items or (node.attrs.get("shared") and node.items):
-                return visit(node.items.get(rank, node.items.get(0)), name)
-            absent.append(name or "")
-            return _ABSENT
-        items = {key: visit(child, prefix_of(name) + key_name(key)) for key, child in node.items.items()}
-        return node.with_items({key: child for key, child in items.items() if child is not _ABSENT})
-
     if not any(branch.kind == "ranks" for _, branch in trees.branches(snapshot.tree)):
         return snapshot
-    tree = visit(snapshot.tree, None)
+    absent: list[str] = []
+    tree = _for_rank(snapshot.tree, None, rank, absent)
     tree = Branch("dict", {}) if tree is _ABSENT else tree
     return dataclasses.replace(snapshot, tree=tree, excluded=snapshot.excluded + absent)
+
+
+def _for_rank(node: Node, name: str | None, rank: int, absent: list[str]) -> Node:
+    if type(node) is not Branch:
+        return node
+    if node.kind == "ranks":
+        if rank in node.items or (node.attrs.get("shared") and node.items):
+            return _for_rank(node.items.get(rank, node.items.get(0)), name, rank, absent)
+        absent.append(name or "")
+        return _ABSENT
+    items = {key: _for_rank(child, prefix_of(name) + key_name(key), rank, absent) for key, child in node.items.items()}
+    return node.with_items({key: child for key, child in items.items() if child is not _ABSENT})
 
 
 def subtree(tree: Node, name: str) -> Node:

@@ -62,6 +62,8 @@ class Snapshot:
     checksummed: bool = False
     identity: str = ""
     """Differs between any two saves of different states, where the format can tell."""
+    step: int | None = None
+    """Its number, if it is a step of a run."""
     check: Callable[[], None] = lambda: None
     """Tests a checksum that covers the whole file, for a format that has no finer ones."""
     resources: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
@@ -92,19 +94,23 @@ def leaves(tree: Node) -> dict[str, Node]:
     if type(tree) is not Branch:
         return {"": tree}
     found: dict[str, Node] = {}
-
-    def visit(branch: Branch, prefix: str) -> None:
-        for key, node in branch.items.items():
-            name = prefix + (key if type(key) is str else key_name(key))
-            if type(node) is Branch and node.items:
-                visit(node, name + "/")
-            elif name in found:
-                raise UnsupportedValueError(f"Two entries have the name {printable(name)}. Rename one of them.")
-            else:
-                found[name] = node
-
-    visit(tree, "")
+    _add_leaves(tree, "", found)
     return found
+
+
+# The walks here are not nested functions that call themselves. Such a function is a reference cycle, which would keep
+# the caller's arrays alive until the cycle collector runs.
+
+
+def _add_leaves(branch: Branch, prefix: str, found: dict[str, Node]) -> None:
+    for key, node in branch.items.items():
+        name = prefix + (key if type(key) is str else key_name(key))
+        if type(node) is Branch and node.items:
+            _add_leaves(node, name + "/", found)
+        elif name in found:
+            raise UnsupportedValueError(f"Two entries have the name {printable(name)}. Rename one of them.")
+        else:
+            found[name] = node
 
 
 def branches(tree: Node, name: str | None = None) -> Iterator[tuple[str | None, Branch]]:
@@ -127,18 +133,18 @@ def arrays(tree: Node) -> dict[Array, str]:
 
 def map_arrays(tree: Node, change: Callable[[Array], Node]) -> Node:
     """The tree with each array replaced. Ties stay ties."""
-    changed: dict[Array, Node] = {}
+    return _map_arrays(tree, change, {})
 
-    def visit(node: Node) -> Node:
-        if type(node) is Branch:
-            return Branch(node.kind, {key: visit(child) for key, child in node.items.items()}, node.attrs)
-        if type(node) is not Array:
-            return node
-        if node not in changed:
-            changed[node] = change(node)
-        return changed[node]
 
-    return visit(tree)
+def _map_arrays(node: Node, change: Callable[[Array], Node], changed: dict[Array, Node]) -> Node:
+    if type(node) is Branch:
+        items = {key: _map_arrays(child, change, changed) for key, child in node.items.items()}
+        return Branch(node.kind, items, node.attrs)
+    if type(node) is not Array:
+        return node
+    if node not in changed:
+        changed[node] = change(node)
+    return changed[node]
 
 
 def to_containers(tree: Node, convert: Callable[[Node], Any] = lambda leaf: leaf) -> Any:

@@ -2,10 +2,11 @@
 
 import abc
 import contextlib
+import contextvars
 import errno
 import os
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Literal
 
 from statekeep.errors import ReplacedError
@@ -14,6 +15,36 @@ from statekeep.storage.files import Reader, Writer
 
 DAY = 24 * 3600
 """Where there are no locks, a marker counts as abandoned after this many seconds."""
+
+
+patience = contextvars.ContextVar("patience", default=180.0)
+"""For how many seconds a request to remote storage is tried again, when it fails for a reason that may pass."""
+
+
+@contextlib.contextmanager
+def impatiently(seconds: float = 5.0) -> Iterator[None]:
+    """For work that can be left undone, such as cleaning up after an error."""
+    token = patience.set(seconds)
+    try:
+        yield
+    finally:
+        patience.reset(token)
+
+
+def no_guard() -> None:
+    pass
+
+
+class Lock(abc.ABC):
+    """The right to change a folder."""
+
+    @abc.abstractmethod
+    def check(self) -> None:
+        """Raise a CheckpointError if the right has been lost. Call this just before each change."""
+
+    @abc.abstractmethod
+    def release(self) -> None:
+        """This never raises."""
 
 
 class Place(abc.ABC):
@@ -49,16 +80,23 @@ class Place(abc.ABC):
         return False
 
     @abc.abstractmethod
+    def device(self) -> Hashable:
+        """Equal for places on one disk, in one bucket or in one file object."""
+
+    @abc.abstractmethod
     def kind(self) -> Literal["file", "folder"] | None: ...
 
     @abc.abstractmethod
     def open(self) -> Reader: ...
 
     @abc.abstractmethod
-    def create(self, *, overwrite: bool = True, read_only: bool = False, atomic: bool = True) -> Writer:
+    def create(
+        self, *, overwrite: bool = True, read_only: bool = False, atomic: bool = True, replaces: "Place | None" = None
+    ) -> Writer:
         """Begin an atomic, durable write.
 
-        Pass `atomic=False` if the name is new and nothing refers to it yet, which spares a rename.
+        Pass `atomic=False` if the name is new and nothing refers to it yet, which spares a rename. The file gets the
+        permissions of the one that it replaces, which is `replaces` if that has another name.
         """
 
     def read_bytes(self, limit: int | None = None) -> bytes:
@@ -100,8 +138,13 @@ class Path(Place):
         """Remove the file, if it is there."""
 
     @abc.abstractmethod
-    def compare_and_swap(self, update: Callable[[bytes | None], bytes], *, read_only: bool = False) -> None:
-        """Replace a small file by `update(its bytes)`, with no other swap in between. `update` may be called again."""
+    def compare_and_swap(
+        self, update: Callable[[bytes | None], bytes], *, read_only: bool = False, guard: Callable[[], None] = no_guard
+    ) -> None:
+        """Replace a small file by `update(its bytes)`, with no other swap in between.
+
+        `update` is called again if another swap came first. `guard` is called before every try to write, and may raise.
+        """
 
     @abc.abstractmethod
     def link_to(self, source: "Path") -> bool:
@@ -115,15 +158,35 @@ class Path(Place):
     def is_abandoned(self) -> bool:
         """Whether the work behind this marker file has surely stopped."""
 
+    @abc.abstractmethod
+    def modified(self) -> float:
+        """When the file was last written, in seconds since 1970."""
+
+    @abc.abstractmethod
+    def lock(self) -> Lock | None:
+        """Take this lock file, which stands for its folder. None if a live process has it."""
+
+    def is_regular_file(self) -> bool:
+        """Whether it is a file, and no pipe or device, which a read could wait on for ever."""
+        return self.kind() == "file"
+
+    def is_link(self) -> bool:
+        """Whether this name is a symbolic link, so that what it shows belongs somewhere else."""
+        return False
+
+    def canonical(self) -> str:
+        """The same for every spelling of the path."""
+        return str(self)
+
+    def file_id(self) -> Hashable:
+        """Equal for two names only if they are hard links to one file."""
+        return str(self)
+
     def remove_if_empty(self) -> None:
         """Remove the folder if it holds nothing but the temporary files of killed writes."""
 
     def sync(self) -> None:
         """Make the folder's list of names durable."""
-
-    def lock(self) -> Callable[[], None] | None:
-        """Take this lock file and return what releases it, or None if a live process has it."""
-        return lambda: None
 
 
 def as_path(place: Place, purpose: str) -> Path:

@@ -24,13 +24,18 @@ class FileObject(Place):
     def __str__(self) -> str:
         return self._label
 
+    def device(self) -> int:
+        return id(self._file)
+
     def kind(self) -> Literal["file"]:
         return "file"
 
     def open(self) -> Reader:
         return StreamReader(self._file, self._label)
 
-    def create(self, *, overwrite: bool = True, read_only: bool = False, atomic: bool = True) -> Writer:
+    def create(
+        self, *, overwrite: bool = True, read_only: bool = False, atomic: bool = True, replaces: Place | None = None
+    ) -> Writer:
         if read_only:
             raise ValueError("read_only needs a path, not a file object.")
         return StreamWriter(self._file)

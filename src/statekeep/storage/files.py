@@ -8,13 +8,14 @@ import os
 from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
-from statekeep.errors import CorruptCheckpointError
+from statekeep.errors import CheckpointError, CorruptCheckpointError
 from statekeep.runtime import buffers
 from statekeep.runtime.buffers import BLOCK
 
 _NEAR = 32 << 10
 """Reading across a distance of up to this many bytes is cheaper than starting another read."""
 
+_T = TypeVar("_T")
 _W = TypeVar("_W", bound="Writer")
 
 
@@ -183,3 +184,16 @@ class ForwardStream(io.RawIOBase):
             self._sink(view.cast("B"))
             self._position += view.nbytes
         return view.nbytes
+
+
+class NeedsWritesInOrder(CheckpointError):
+    """A file system has refused a write that was not at the file's end. Its places now say that they need that."""
+
+
+def in_order_if_needed(write: Callable[[], _T]) -> _T:
+    """Call `write`, which makes a whole file, and once more if the file system turns out to take only appends."""
+    try:
+        return write()
+    except NeedsWritesInOrder:
+        pass
+    return write()

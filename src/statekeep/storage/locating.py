@@ -5,7 +5,7 @@ import re
 from typing import IO, Any, TypeAlias
 
 from statekeep.storage.base import Place
-from statekeep.storage.bucket import BucketPath
+from statekeep.storage.bucket.path import BucketPath
 from statekeep.storage.fileobject import FileObject
 from statekeep.storage.local.path import LocalPath
 

@@ -148,3 +148,11 @@ def test_a_groups_store_and_device(mesh):
     store.set("key", b"value")
     assert (store.check(["key"]), store.get("key"), store.delete_key("key")) == (True, b"value", True)
     assert str(private.device_for_collectives(dist.group.WORLD)) == "cpu"
+
+
+def test_a_worker_installs_its_signal_handlers_through_the_function_that_we_wrap(tmp_path, monkeypatch):
+    module = torch.utils.data._utils.signal_handling
+    monkeypatch.setattr(module, "_set_worker_signal_handlers", module._set_worker_signal_handlers)
+    private.around_worker_handlers(lambda: (tmp_path / "called").open("w"))
+    list(torch.utils.data.DataLoader([0], num_workers=1, multiprocessing_context="fork"))
+    assert (tmp_path / "called").exists()

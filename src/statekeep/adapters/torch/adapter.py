@@ -55,3 +55,9 @@ class TorchAdapter(Adapter):
 
     def watch_gradients(self, find_objects: Callable[[], Sequence[Any]]) -> Gradients:
         return gradients.TorchGradients(find_objects())
+
+    def keep_signal_handlers(self, signals: Sequence[int]) -> None:
+        loader.keep_signal_handlers(signals)
+
+    def is_loader_worker(self) -> bool:
+        return torch.utils.data.get_worker_info() is not None

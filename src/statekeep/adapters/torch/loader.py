@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
-import dataclasses
+import functools
 import itertools
+import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -62,12 +63,11 @@ class _IterableStyle(_AnyDataLoader):
     def stateful_dataset(self) -> Any:
         return None if self.source.num_workers else super().stateful_dataset()
 
-    def stream(self, on_worker_start: Callable[[], None]) -> Iterable[Any]:
+    def stream(self) -> Iterable[Any]:
         """A copy of the loader that starts new workers, which it seeds from the global generator."""
         loader: Iterable[Any] = copy.copy(self.source)
         private.forget_workers(loader)
-        worker_start = _WorkerStart(on_worker_start, self.source.worker_init_fn)
-        private.set_loader_options(loader, generator=None, in_order=True, worker_init_fn=worker_start)
+        private.set_loader_options(loader, generator=None, in_order=True)
         return loader
 
 
@@ -92,23 +92,23 @@ class _MapStyle(_AnyDataLoader, SeekableLoader):
     def stateful_dataset(self) -> None:
         return None
 
-    def batches(self, rest: Pass, on_worker_start: Callable[[], None]) -> Iterator[Any]:
+    def batches(self, rest: Pass) -> Iterator[Any]:
         if rest.first_batch == self.length():
             return iter(())
         if self._inner is None:
-            self._inner = self._make_inner(on_worker_start)
+            self._inner = self._make_inner()
         self._sampler.current = rest
         self._worker_seeds.manual_seed(derive_seed(_torch_seed(rest.seeds), Use.STARTING, rest.rank, rest.epoch))
         return iter(self._inner)
 
-    def _make_inner(self, on_worker_start: Callable[[], None]) -> DataLoader[Any]:
+    def _make_inner(self) -> DataLoader[Any]:
         settings = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
         return DataLoader(
             _Batches(self.source),  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._sampler,
             collate_fn=_unchanged,
-            worker_init_fn=_WorkerStart(on_worker_start, self.source.worker_init_fn),
+            worker_init_fn=functools.partial(_start_worker, self.source.worker_init_fn),
             generator=self._worker_seeds,
             persistent_workers=self.source.persistent_workers,
             **{name: getattr(self.source, name) for name in settings},
@@ -186,20 +186,27 @@ class _Batches:
             return self._collate(get_many(indices) if get_many else [self.dataset[index] for index in indices])
 
 
-@dataclasses.dataclass(frozen=True)
-class _WorkerStart:
-    """A `worker_init_fn` that runs ours, and then the user's, which must see the user's own dataset."""
+def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
+    """The user's `worker_init_fn` and dataset must see the user's own dataset in `get_worker_info`."""
+    info = get_worker_info()
+    if info is not None and isinstance(info.dataset, _Batches):
+        private.set_worker_dataset(info, info.dataset.dataset)
+    if users_init is not None:
+        users_init(worker)
 
-    ours: Callable[[], None]
-    users: Callable[[int], None] | None
 
-    def __call__(self, worker: int) -> None:
-        self.ours()
-        info = get_worker_info()
-        if info is not None and isinstance(info.dataset, _Batches):
-            private.set_worker_dataset(info, info.dataset.dataset)
-        if self.users is not None:
-            self.users(worker)
+def keep_signal_handlers(signals: Sequence[int]) -> None:
+    """A worker starts by installing a handler for SIGTERM, in C, which Python knows nothing of."""
+
+    @contextlib.contextmanager
+    def putting_ours_back() -> Iterator[None]:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+        yield
+        for number in signals:
+            signal.signal(number, signal.getsignal(number))
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    private.around_worker_handlers(putting_ours_back)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -4,7 +4,8 @@ tests/adapters/torch/test_private.py fails when that happens. This file imports 
 since the wrappers' names are needed without it too.
 """
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from statekeep.adapters.versions import PYTORCH
@@ -88,6 +89,21 @@ def set_loader_options(loader: Any, **options: Any) -> None:
 def set_worker_dataset(info: Any, dataset: Any) -> None:
     """Change the dataset that `get_worker_info` shows, which is read-only."""
     object.__setattr__(info, "dataset", dataset)
+
+
+def around_worker_handlers(around: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+    """Have this process, if it becomes a loader's worker, install PyTorch's signal handlers inside `around()`."""
+    with PYTORCH.needed_for("Saving on a signal that also reaches a loader's workers"):
+        from torch.utils.data._utils import signal_handling
+
+        module: Any = signal_handling
+        install = module._set_worker_signal_handlers
+
+    def install_inside() -> None:
+        with around():
+            install()
+
+    module._set_worker_signal_handlers = install_inside
 
 
 def store_of(group: Any) -> Any:

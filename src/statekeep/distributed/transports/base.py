@@ -30,6 +30,7 @@ class Transport(abc.ABC):
     is_isolated = True
     """If not, `isolate` must be called before the first real message."""
     allows_threads = True
+    saves_begun = 0
 
     @abc.abstractmethod
     def send(self, channel: int, to: int, data: bytes) -> None: ...

@@ -6,15 +6,21 @@ import os
 import pathlib
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Literal
 
-from statekeep.storage.base import Path, exists_error
+from statekeep.storage.base import Lock, Path, Place, exists_error, no_guard
 from statekeep.storage.fileobject import StreamReader, StreamWriter
 from statekeep.storage.files import Reader, Writer
 from statekeep.storage.local import locks, system
 from statekeep.storage.local.reader import LocalReader
-from statekeep.storage.local.writer import LocalWriter, folder_lock, remove_leftovers, temporary_in
+from statekeep.storage.local.writer import (
+    LocalWriter,
+    append_only_devices,
+    remove_leftovers,
+    temporary_in,
+    with_folder_locked,
+)
 
 
 class LocalPath(Path):
@@ -38,7 +44,14 @@ class LocalPath(Path):
     @property
     def has_random_writes(self) -> bool:
         mode = self._mode()
-        return mode is None or stat.S_ISREG(mode)  # Not a pipe or a device.
+        is_file = mode is None or stat.S_ISREG(mode)  # Not a pipe or a device.
+        return is_file and not (append_only_devices and self.device() in append_only_devices)
+
+    def device(self) -> int:
+        path = self.real_path
+        while not os.path.exists(path) and path != os.path.dirname(path):
+            path = os.path.dirname(path)
+        return os.stat(path).st_dev
 
     @property
     def real_path(self) -> str:
@@ -73,7 +86,9 @@ class LocalPath(Path):
                 return StreamReader(pipe, self._given)
         return LocalReader(self._absolute, self._given)
 
-    def create(self, *, overwrite: bool = True, read_only: bool = False, atomic: bool = True) -> Writer:
+    def create(
+        self, *, overwrite: bool = True, read_only: bool = False, atomic: bool = True, replaces: Place | None = None
+    ) -> Writer:
         mode = self._mode()
         if mode is not None:
             if not overwrite:
@@ -82,7 +97,9 @@ class LocalPath(Path):
                 raise IsADirectoryError(errno.EISDIR, "Is a folder; name a file in it", self._given)
             if not stat.S_ISREG(mode):  # A rename would replace the pipe or the device itself.
                 return StreamWriter(open(self._absolute, "wb"), owned=True)
-        return LocalWriter(self.real_path, self._given, overwrite=overwrite, read_only=read_only, atomic=atomic)
+        path = self.real_path
+        old = replaces.real_path if isinstance(replaces, LocalPath) else path
+        return LocalWriter(path, self._given, overwrite=overwrite, read_only=read_only, atomic=atomic, replaces=old)
 
     def names(self) -> list[str]:
         try:
@@ -94,9 +111,31 @@ class LocalPath(Path):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._absolute)
 
-    def compare_and_swap(self, update: Callable[[bytes | None], bytes], *, read_only: bool = False) -> None:
-        with folder_lock(self.parent.real_path):
-            self.write_bytes(update(self.read_bytes() if self.kind() else None), read_only=read_only)
+    def compare_and_swap(
+        self, update: Callable[[bytes | None], bytes], *, read_only: bool = False, guard: Callable[[], None] = no_guard
+    ) -> None:
+        def swap() -> None:
+            data = update(self.read_bytes() if self.kind() else None)
+            guard()
+            self.write_bytes(data, read_only=read_only)
+
+        with_folder_locked(self.parent.real_path, swap)
+
+    def modified(self) -> float:
+        return os.stat(self._absolute).st_mtime
+
+    def is_regular_file(self) -> bool:
+        return os.path.isfile(self._absolute)
+
+    def is_link(self) -> bool:
+        return os.path.islink(self._absolute)
+
+    def canonical(self) -> str:
+        return self.real_path
+
+    def file_id(self) -> Hashable:
+        facts = os.stat(self._absolute)
+        return (facts.st_dev, facts.st_ino) if facts.st_nlink > 1 else self._absolute
 
     def link_to(self, source: Path) -> bool:
         if not isinstance(source, LocalPath):
@@ -125,10 +164,10 @@ class LocalPath(Path):
     def sync(self) -> None:
         system.sync_folder(self._absolute)
 
-    def lock(self) -> Callable[[], None] | None:
+    def lock(self) -> Lock | None:
         system.make_folders(self.parent.real_path)
         for _ in range(3):  # A holder that is just leaving, or a clean-up, can make one try fail.
             if (held := locks.try_hold(self.real_path)) is not None:
-                return held.remove
+                return locks.FolderLock(held, os.path.dirname(self._absolute), str(self.parent))
             time.sleep(0.02)
         return None

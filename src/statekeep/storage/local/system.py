@@ -6,8 +6,11 @@ import errno
 import functools
 import mmap
 import os
+import stat
+import struct
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 if sys.platform != "win32":
@@ -16,6 +19,9 @@ if sys.platform != "win32":
 BINARY: int = getattr(os, "O_BINARY", 0)
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOTTY})
 NO_LINKS = UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK}
+
+_ACCESS_LIST = "system.posix_acl_access"
+_F_OFD_SETLK = 37  # A Python that was built on an old system lacks the name.
 
 _seeking = threading.Lock()
 
@@ -122,6 +128,50 @@ def make_folders(path: str) -> None:
     sync_folder(parent)
 
 
+def copy_permissions(source: str, fd: int) -> None:
+    """Give a new file the owner, group, mode and access list of another, as far as is allowed."""
+    if sys.platform == "win32" or not os.path.isfile(source):
+        return
+    with contextlib.suppress(FileNotFoundError):
+        old, new = os.stat(source), os.fstat(fd)
+        mode = old.st_mode & 0o777
+        if not mode & 0o222:  # `read_only` is chosen for each save, so those who may read get the usual write bits.
+            mode |= new.st_mode & 0o222 & (mode >> 1)
+        if old.st_uid != new.st_uid:
+            _if_allowed(os.chown, fd, old.st_uid, -1)
+        if old.st_gid != new.st_gid and not _if_allowed(os.chown, fd, -1, old.st_gid):
+            mode &= 0o707 | (mode & 0o7) << 3  # Another group gets no more than everyone had.
+        elif sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                os.setxattr(fd, _ACCESS_LIST, os.getxattr(source, _ACCESS_LIST))
+        if mode != stat.S_IMODE(os.fstat(fd).st_mode):
+            _if_allowed(os.chmod, fd, mode)
+
+
+def _if_allowed(call: Callable[..., object], *args: int) -> bool:
+    try:
+        call(*args)
+    except OSError as error:
+        if error.errno not in NO_LINKS:
+            raise
+        return False
+    return True
+
+
+def _lock(fd: int, shared: bool) -> None:
+    """Linux's lock on the open file conflicts with `lockf`'s, but survives the process closing another descriptor."""
+    if sys.platform == "linux" and sys.maxsize > 1 << 32:
+        whole_file = struct.pack("hhqqi4x", fcntl.F_RDLCK if shared else fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+        try:
+            fcntl.fcntl(fd, _F_OFD_SETLK, whole_file)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        else:
+            return
+    fcntl.lockf(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+
+
 def try_lock(fd: int, *, shared: bool = False) -> bool | None:
     """Lock a file without waiting: False if another process has it, None if the file system has no locks."""
     try:
@@ -134,8 +184,7 @@ def try_lock(fd: int, *, shared: bool = False) -> bool | None:
             finally:
                 os.lseek(fd, 0, os.SEEK_SET)
         else:
-            # Not flock, which would live on in a killed job's loader workers.
-            fcntl.lockf(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            _lock(fd, shared)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
             return False
@@ -143,3 +192,16 @@ def try_lock(fd: int, *, shared: bool = False) -> bool | None:
             return None
         raise
     return True
+
+
+def make_appear(fd: int) -> None:
+    """Write a byte, so that a bucket behind FUSE stores the open file now: it does on a close that follows a write.
+
+    Otherwise it stores it some time after the last close, even if it has been removed by then. This is only for Linux,
+    where a close does not drop the file's lock.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.write(fd, b"\n")
+        with contextlib.suppress(OSError):
+            os.close(os.dup(fd))

@@ -8,19 +8,30 @@ import re
 import stat
 import sys
 import threading
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Callable, Iterator
+from typing import IO, TypeVar, cast
 
-from statekeep.runtime import buffers
+from statekeep.errors import CheckpointError
+from statekeep.runtime import buffers, threads
 from statekeep.runtime.buffers import BLOCK, PAGE
-from statekeep.storage.files import Writer
+from statekeep.storage import owner
+from statekeep.storage.files import NeedsWritesInOrder, Writer
 from statekeep.storage.local import locks, system
 
-_LEFTOVER = re.compile(r"\.statekeep-([0-9a-f]{16}\.tmp|swap\.lock)")
+T = TypeVar("T")
+
+_LEFTOVER = re.compile(rf"\.statekeep-([0-9a-f]{{16}}({owner.PATTERN})?\.tmp|swap\.lock)")
+
+_REFUSED_ORDER = system.UNSUPPORTED | {errno.ESPIPE, errno.EPERM}
+
+_USE_A_URL = "If it is a bucket behind a mount, save to the bucket's s3://, gs:// or az:// URL."
+
+append_only_devices: set[int] = set()
+"""Those that have refused a write which was not at a file's end, as a bucket behind FUSE does."""
 
 
 def temporary_in(folder: str) -> str:
-    return os.path.join(folder, f".statekeep-{os.urandom(8).hex()}.tmp")
+    return os.path.join(folder, f".statekeep-{os.urandom(8).hex()}{owner.tag()}.tmp")
 
 
 def remove_leftovers(folder: str) -> None:
@@ -31,22 +42,28 @@ def remove_leftovers(folder: str) -> None:
                 locks.is_abandoned(os.path.join(folder, name), remove=True)
 
 
-@contextlib.contextmanager
-def folder_lock(folder: str) -> Iterator[None]:
-    held = locks.hold(os.path.join(folder, ".statekeep-swap.lock"))
-    try:
-        yield
-    finally:
-        held.remove()
+def with_folder_locked(folder: str, work: Callable[[], T]) -> T:
+    """Others wait for this lock with no limit, so Ctrl-C must never leave it taken."""
+
+    def locked() -> T:
+        held = locks.hold(os.path.join(folder, ".statekeep-swap.lock"))
+        try:
+            system.make_appear(held.fd)
+            return work()
+        finally:
+            held.remove()
+
+    return threads.uninterrupted(locked)
 
 
 class LocalWriter(Writer):
-    def __init__(self, path: str, name: str, *, overwrite: bool, read_only: bool, atomic: bool) -> None:
+    def __init__(self, path: str, name: str, *, overwrite: bool, read_only: bool, atomic: bool, replaces: str) -> None:
         self._path, self._name = path, name
         self._overwrite, self._read_only = overwrite, read_only
         self._folder = os.path.dirname(path)
-        self._stream: io.BufferedRandom | None = None
+        self._stream: io.BufferedRandom | io.BufferedWriter | None = None
         self._direct = self._reserved = False
+        self._is_writing = True
         self._end = 0
         self._shared_pages: dict[int, tuple[bytearray, int]] = {}
         self._lock = threading.Lock()
@@ -60,6 +77,13 @@ class LocalWriter(Writer):
             if error.filename in (None, temporary):
                 error.filename = name
             raise
+        try:
+            self._device = os.fstat(self._file.fd).st_dev
+            system.copy_permissions(replaces, self._file.fd)
+        except BaseException:
+            self._file.remove()
+            raise
+        self._is_append_only = self._device in append_only_devices
 
     @property
     def stream(self) -> IO[bytes]:
@@ -67,11 +91,14 @@ class LocalWriter(Writer):
             if self._reserved:  # What `expect` set up serves only `range_at`.
                 system.set_direct(self._file.fd, False)
                 os.ftruncate(self._file.fd, 0)
-            self._stream = io.BufferedRandom(io.FileIO(self._file.fd, "r+", closefd=False), 1 << 20)
-        return self._stream
+            if self._is_append_only:
+                self._stream = io.BufferedWriter(_AppendOnly(self._file.fd, "w", closefd=False), 1 << 20)
+            else:
+                self._stream = io.BufferedRandom(io.FileIO(self._file.fd, "r+", closefd=False), 1 << 20)
+        return cast("IO[bytes]", self._stream)
 
     def expect(self, size: int, *, exact: bool = True) -> None:
-        if size >= BLOCK and self._stream is None:
+        if size >= BLOCK and self._stream is None and not self._is_append_only:
             self._reserved = True
             try:
                 system.reserve(self._file.fd, -(-size // PAGE) * PAGE)
@@ -134,9 +161,12 @@ class LocalWriter(Writer):
                     page[:] = content
                     self._write(page if self._direct else page[: self._end - position], position)
             os.ftruncate(fd, self._end)
+        self._is_writing = False
         if self._read_only:
             os.chmod(self._file.path, stat.S_IMODE(os.fstat(fd).st_mode) & ~0o222)
         system.sync_file(fd)
+        if self._is_append_only:
+            os.close(os.dup(fd))  # Such a mount finishes its upload, and tells of any failure, on a close.
         if self._file.path != self._path:
             self._publish()
         system.sync_folder(self._folder)  # The rename itself is lost in a power cut without this.
@@ -148,25 +178,49 @@ class LocalWriter(Writer):
             if self._overwrite and os.path.exists(self._path):
                 os.chmod(self._path, stat.S_IWRITE)
         if self._overwrite:
-            os.replace(self._file.path, self._path)
+            self._rename()
             return
         try:
             os.link(self._file.path, self._path)
         except OSError as error:
             if error.errno not in system.NO_LINKS:
                 raise
-            with folder_lock(self._folder):
-                if os.path.lexists(self._path):
-                    raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
-                os.replace(self._file.path, self._path)
+            with_folder_locked(self._folder, self._rename_if_free)
         else:
             os.unlink(self._file.path)
+
+    def _rename_if_free(self) -> None:
+        if os.path.lexists(self._path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
+        self._rename()
+
+    def _rename(self) -> None:
+        try:
+            os.replace(self._file.path, self._path)
+        except OSError as error:
+            if error.errno not in system.UNSUPPORTED:
+                raise
+            raise CheckpointError(f"{self._name}: its file system cannot rename a file. {_USE_A_URL}") from error
 
     def abort(self, error: BaseException) -> None:
         if self._stream is not None:
             with contextlib.suppress(OSError, ValueError):
                 self._stream.raw.close()  # Drops what is buffered, which must never reach a reused descriptor.
+        if self._is_writing:  # After that, the file may be in its place, and must not change.
+            system.make_appear(self._file.fd)
         self._file.remove()
         if isinstance(error, OSError) and error.errno and error.filename in (None, self._file.path):
             error.filename = self._name
             del error.filename2
+        if isinstance(error, OSError) and error.errno in _REFUSED_ORDER and self._is_writing:
+            message = f"{self._name}: its file system refused a write ({error.strerror}). {_USE_A_URL}"
+            append_only_devices.add(self._device)
+            raise (CheckpointError if self._is_append_only else NeedsWritesInOrder)(message) from error
+
+
+class _AppendOnly(io.FileIO):
+    def seekable(self) -> bool:
+        return False
+
+    def seek(self, *_: int) -> int:
+        raise io.UnsupportedOperation("seek")

@@ -1,0 +1,33 @@
+"""Watch a run's folder from outside the job."""
+
+import math
+import time
+from collections.abc import Iterator
+
+from statekeep.native import folder as folders
+from statekeep.native import steps
+from statekeep.run.step import Step, public_step
+from statekeep.storage.base import Path
+
+_PAUSE, _REMOTE_PAUSE = 0.2, 2.0
+
+
+def follow(folder: Path, template: str, timeout: float | None) -> Iterator[Step]:
+    seen: set[int] = set()
+    quiet_since = time.monotonic()
+    while True:
+        started = time.monotonic()
+        new = [step for step in steps.scan(folder, template).steps if step.number not in seen]
+        scan_time = time.monotonic() - started
+        for step in new:
+            if (step.place / folders.MANIFEST).kind():  # It may have been pruned while the caller was busy.
+                seen.add(step.number)
+                yield public_step(step)
+                quiet_since = time.monotonic()
+        if new:
+            continue
+        left = math.inf if timeout is None else quiet_since + timeout - started
+        if left <= 0:
+            return
+        # A large folder is looked at less often, to spare a shared file system.
+        time.sleep(min(left, max(_PAUSE if folder.has_cheap_listing else _REMOTE_PAUSE, 10 * scan_time)))

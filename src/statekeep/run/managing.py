@@ -1,0 +1,111 @@
+"""Prune and copy a run's folder from outside the job."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+from statekeep.api.inspect import verify
+from statekeep.errors import CheckpointError, CorruptCheckpointError, ReplacedError, missing_file
+from statekeep.native import copying, steps
+from statekeep.native import folder as folders
+from statekeep.native.steps import StoredStep
+from statekeep.run.history import History, lock_run
+from statekeep.run.retention import Keep
+from statekeep.storage.base import Lock, Path
+
+
+def is_run(folder: Path) -> bool:
+    if folder.kind() != "folder" or folders.is_checkpoint(folder, folder.names()):
+        return False
+    found = steps.scan(folder)
+    return not found.is_empty or bool(found.without_manifest)
+
+
+class Pruned(NamedTuple):
+    removed: list[StoredStep]
+    kept: list[StoredStep]
+
+
+def prune(folder: Path, make_keep: Callable[[list[StoredStep]], Keep], template: str, *, dry_run: bool) -> Pruned:
+    """`make_keep` is given the steps, since they record the metric to rank by."""
+    if folder.kind() != "folder":
+        raise CheckpointError(f"{folder} is no run's folder.")
+    with _locked(folder) as lock:
+        if not (found := steps.scan(folder, template).steps):
+            raise CheckpointError(f"{folder} holds no steps to prune.")
+        history = History(folder, template, make_keep(found), lock)
+        latest = next((step for step in reversed(found) if not step.is_users), found[-1])
+        history.adopt(found, latest)
+        removed = history.to_prune()
+        if removed and not dry_run:
+            try:
+                verify(latest.place.for_users())  # A run too prunes only once a step has loaded.
+            except CorruptCheckpointError as error:
+                raise CorruptCheckpointError(
+                    f"{error}\nNothing was pruned, since the latest step is damaged."
+                ) from None
+            pruned = history.prune()
+            if failed := [step for step in removed if step not in pruned]:
+                raise CheckpointError(f"{folder}: steps {steps.list_numbers(failed)} could not be removed.")
+        return Pruned(removed, [step for step in found if step not in removed])
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[Lock]:
+    lock = lock_run(folder)
+    try:
+        yield lock
+    finally:
+        lock.release()
+
+
+class Copied(NamedTuple):
+    step: int | None
+    source: Path
+    dest: Path
+    nbytes: int = 0
+    """How much was sent."""
+    was_there: bool = False
+    damage: CorruptCheckpointError | None = None
+
+
+def copy(source: Path, dest: Path, which: int | str | None) -> Iterator[Copied]:
+    """A run goes into a run, as does the step of it that `which` chooses. Any other checkpoint becomes `dest`."""
+    if which is not None:
+        yield from _copy_steps([steps.choose(source, which)], dest)
+    elif is_run(source):
+        found = steps.scan(source)
+        yield from (Copied(None, place, dest / place.name, damage=error) for place, error in found.damaged)
+        for place in found.without_manifest:
+            yield Copied(None, place, dest / place.name, damage=missing_file(str(place), folders.MANIFEST))
+        yield from _copy_steps(found.steps, dest)
+    elif source.kind() == "folder" and is_run(dest) and (step := steps.step_at(source)) is not None:
+        yield from _copy_steps([step], dest)
+    else:
+        sent = copying.copy_folder(source, dest) if source.kind() == "folder" else copying.copy_file(source, dest)
+        step = steps.step_at(source) if source.kind() == "folder" else None
+        yield Copied(step.number if step else None, source, dest, sent or 0, was_there=sent is None)
+
+
+def _copy_steps(chosen: list[StoredStep], dest: Path) -> Iterator[Copied]:
+    """Oldest first, so that a copy which breaks off leaves a run that resumes from an earlier step."""
+    with _locked(dest) as lock:
+        _check_same_run(chosen, dest)
+        copied_files: dict[Hashable, Path] = {}
+        for step in chosen:
+            target = dest / step.place.name
+            try:
+                sent = copying.copy_folder(step.place, target, guard=lock.check, copied_files=copied_files)
+            except CorruptCheckpointError as error:
+                yield Copied(step.number, step.place, target, damage=error)
+            except (FileNotFoundError, ReplacedError):
+                if (step.place / folders.MANIFEST).kind():  # Otherwise a live job has pruned it meanwhile.
+                    raise
+            else:
+                yield Copied(step.number, step.place, target, sent or 0, was_there=sent is None)
+
+
+def _check_same_run(chosen: list[StoredStep], dest: Path) -> None:
+    ours, theirs = ({step.record.run_id for step in each} - {None} for each in (chosen, steps.scan(dest).steps))
+    if ours and theirs and ours.isdisjoint(theirs):
+        raise CheckpointError(f"{dest} holds the steps of another run, so nothing was copied. Copy to a new folder.")

@@ -1,0 +1,42 @@
+"""Turn a stop signal into a flag."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+
+from statekeep.errors import warn
+from statekeep.run.signals import children, notice
+from statekeep.run.signals.notice import Board
+
+
+class StopSignals:
+    def __init__(self, signals: Iterable[int]) -> None:
+        self._signals = list(dict.fromkeys(signal.Signals(number) for number in signals))
+        self._board: Board | None = None
+        self.received: int | None = None
+
+    @contextlib.contextmanager
+    def catching(self) -> Iterator[None]:
+        self.received = None
+        with contextlib.ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread() and self._signals:
+                self._catch(undo)
+            elif self._signals:
+                warn("Only the main thread can catch signals, so this run will not save on one. Pass signals=().")
+            yield
+
+    def _catch(self, undo: contextlib.ExitStack) -> None:
+        self._board = undo.enter_context(notice.posting(self._signals))
+        undo.callback(setattr, self, "_board", None)
+        earlier = {}
+        for number in self._signals:
+            handler = signal.signal(number, self._note)
+            earlier[int(number)] = signal.SIG_DFL if handler is None else handler
+            undo.callback(signal.signal, number, earlier[number])
+        undo.enter_context(children.shielding(self._board and self._board.notice, self._note, earlier))
+
+    def _note(self, number: int, _frame: object) -> None:
+        self.received = self.received or number
+        if self._board is not None:
+            self._board.post(number)

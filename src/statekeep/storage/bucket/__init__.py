@@ -1,0 +1,1 @@
+"""Keys in S3, Google Cloud Storage and Azure, through obstore."""
