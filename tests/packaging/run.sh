@@ -37,5 +37,5 @@ numpy_tests() {
 check 3.12 "git+file://$root"
 check 3.13 "$work"/dist/*.tar.gz
 numpy_tests
-check 3.10 "$work"/dist/*.whl $lowest
+check 3.10 "$work"/dist/*.whl $lowest azure-storage-blob # The last is for the tests on Azurite.
 numpy_tests
