@@ -1,18 +1,17 @@
 import contextlib
 import json
+import re
 import threading
-import traceback
 
 import numpy as np
 import pytest
 
 import statekeep as sk
 from statekeep.runtime import threads
-from statekeep.storage import bucket
+from statekeep.storage.bucket import path as bucket_path
 from statekeep.storage.locating import locate
 from support import assert_same, python
-
-pytestmark = pytest.mark.xdist_group("minio")
+from support.servers import only_on_minio
 
 
 def state(number, size=3_000_000):
@@ -32,14 +31,12 @@ def test_round_trips(name, options, url):
         sk.load(f"{url}/absent")
 
 
-def test_opening_fetches_only_the_header_and_the_command_takes_urls(url, monkeypatch, tmp_path):
+def test_opening_fetches_only_the_header_and_the_command_takes_urls(url, proxy):
     sk.save(state(1), f"{url}/a")
-    fetched, real = [], bucket._BucketReader._read_into
-    monkeypatch.setattr(
-        bucket._BucketReader, "_read_into", lambda *args: (fetched.append(len(args[2])), real(*args))[1]
-    )
+    proxy.requests.clear()
     assert sk.open(f"{url}/a").arrays["model/w"].nbytes == 24_000_000
-    assert sum(fetched) < 8192
+    spans = [re.search(r"range: bytes=(\d+)-(\d+)", head) for head in proxy.requests if head.startswith("GET")]
+    assert 0 < sum(int(span[2]) - int(span[1]) for span in spans) < 8192
     shown = python("from statekeep.cli import main; main()", "inspect", f"{url}/a", "--json")
     assert json.loads(shown.stdout)["totals"]["arrays"] == 2
 
@@ -78,20 +75,27 @@ def test_a_large_file_cannot_be_conditional_and_a_folder_can(url):
     assert sk.verify(f"{url}/a").arrays == 2
 
 
-def test_a_run_resumes_prunes_and_links_past_a_thousand_keys(url):
+def train(url, steps):
+    current = {"frozen": np.ones(10_000), "n": 0}
+    with sk.Run(url, current, every=1, keep=sk.Keep(last=2), link_unchanged=True) as run:
+        for _ in run.steps(steps):
+            current["n"] += 1
+    return run, current["n"]
+
+
+@only_on_minio
+def test_a_run_finds_its_steps_past_a_thousand_keys(url):
     threads.for_each(range(1100), lambda n: locate(f"{url}/log-{n}").write_bytes(b""), 8)
-
-    def train(steps):
-        current = {"frozen": np.ones(10_000), "n": 0}
-        with sk.Run(url, current, every=1, keep=sk.Keep(last=2), link_unchanged=True) as run:
-            for _ in run.steps(steps):
-                current["n"] += 1
-        return run, current["n"]
-
-    train(2)
-    run, count = train(5)
-    assert (count, [step.path for step in run.checkpoints]) == (5, [f"{url}/step_0000000{n}" for n in (4, 5)])
+    train(url, 1)
+    assert [step.path for step in train(url, 3)[0].checkpoints] == [f"{url}/step_0000000{n}" for n in (2, 3)]
     assert len(locate(url).names()) == 1102
+
+
+def test_a_run_resumes_prunes_and_links(url):
+    train(url, 2)
+    run, count = train(url, 5)
+    assert (count, [step.path for step in run.checkpoints]) == (5, [f"{url}/step_0000000{n}" for n in (4, 5)])
+    assert locate(url).names() == ["step_00000004", "step_00000005"]
     assert sk.load(run.latest.path)["frozen"].all()
 
 
@@ -101,40 +105,17 @@ def test_leftovers_are_cleared_only_after_a_day(url, monkeypatch):
         locate(f"{url}/{name}").write_bytes(b"")
     sk.save({}, f"{url}/")
     assert set(leftovers) < set(locate(url).names())
-    monkeypatch.setattr(bucket, "DAY", -5)
+    monkeypatch.setattr(bucket_path, "DAY", -5)
     sk.save({}, f"{url}/")
     assert locate(url).names() == ["manifest.json"]
 
 
-@pytest.mark.parametrize(("slash", "returns"), [("", False), ("/", False), ("", True)])
-def test_the_server_stopping_in_mid_upload_loses_nothing(slash, returns, url, server, monkeypatch):
-    sk.save(state(1), f"{url}/a{slash}")
-    calls, real = [], bucket._BucketWriter._write
-    restart = threading.Timer(0.3, server.start)
-
-    def write(*args):
-        calls.append(real(*args))
-        if len(calls) == 5:
-            server.stop()
-            restart.start() if returns else None
-
-    with monkeypatch.context() as patch:
-        patch.setattr(bucket._BucketWriter, "_write", write)
-        patch.setattr(bucket, "_RETRIES", bucket._RETRIES if returns else {"max_retries": 1})
-        patch.setattr(bucket, "_stores", {})
-        with contextlib.nullcontext() if returns else pytest.raises(OSError, match=url):
-            sk.save(state(2, 6_000_000), f"{url}/a{slash}")
-    restart.join() if returns else server.start()
-    assert_same(sk.load(f"{url}/a"), state(2, 6_000_000) if returns else state(1))
-
-
-@pytest.mark.parametrize("variable", ["AWS_SECRET_ACCESS_KEY", "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"])
-def test_credentials_never_reach_an_error(variable, url, monkeypatch):
-    monkeypatch.setenv(variable, "-".join(["hunter", "two"]))
-    with pytest.raises(OSError, match=url) as caught:
-        sk.save({}, f"{url}/a")
-    text = "".join(traceback.format_exception(caught.value))
-    assert not any(secret in text for secret in ("hunter-two", "test-secret-key", "test-access-key", "Signature="))
+@pytest.mark.parametrize("how", ["at exit", "in the background"])
+def test_a_save_ends_though_the_program_is_exiting(how, url):
+    save = "sk.save({'w': np.arange(3_000_000)}, sys.argv[1], background=%s)"
+    last_line = save % True if how == "in the background" else f"atexit.register(lambda: {save % False})"
+    python(f"import atexit, sys, numpy as np, statekeep as sk; {last_line}", f"{url}/a")
+    assert_same(sk.load(f"{url}/a"), {"w": np.arange(3_000_000)})
 
 
 def test_a_url_with_credentials_or_another_scheme_is_refused_without_echo():

@@ -10,18 +10,20 @@ import pytest
 from statekeep.errors import CorruptCheckpointError, ReplacedError
 from statekeep.runtime import threads
 from statekeep.runtime.buffers import BLOCK
+from statekeep.storage.bucket import lease
 from statekeep.storage.locating import locate
 from support import python
 
-BUCKET = pytest.param("bucket", marks=pytest.mark.xdist_group("minio"))
+BUCKETS = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ("minio", "azurite")]
 DATA = bytes(range(251)) * (2 * BLOCK // 251 + 7)
 
 
 def folder_of(kind, request):
-    return locate(request.getfixturevalue("url") if kind == "bucket" else request.getfixturevalue("tmp_path") / "new")
+    fixture = request.getfixturevalue
+    return locate(fixture("tmp_path") / "new" if kind == "local" else fixture("url_on")(fixture(kind)))
 
 
-@pytest.fixture(params=["local", BUCKET])
+@pytest.fixture(params=["local", *BUCKETS])
 def folder(request):
     """An empty folder that does not exist yet."""
     return folder_of(request.param, request)
@@ -34,7 +36,7 @@ class Rewinding(io.BytesIO):
         self.seek(0)
 
 
-@pytest.fixture(params=["local", BUCKET, "file object"])
+@pytest.fixture(params=["local", *BUCKETS, "file object"])
 def place(request):
     return locate(Rewinding()) if request.param == "file object" else folder_of(request.param, request) / "file"
 
@@ -58,7 +60,7 @@ def test_every_way_to_read_gives_the_same_bytes_from_any_thread(place):
         reader.read_and_observe(offset, out, seen.extend)
         with reader.read_temporary(offset, size) as temporary:
             assert bytes(temporary) == expected
-        assert bytes(out) == seen == reader.read(offset, size) == reader.stream(offset, size).read() == expected
+        assert bytes(out) == seen == reader.read(offset, size) == reader.stream(offset, size).read(size) == expected
 
     with place.open() as reader:
         assert reader.size == len(DATA)
@@ -176,9 +178,11 @@ def test_with_locks_a_marker_is_abandoned_as_soon_as_it_is_let_go(folder):
     assert (folder / "marker").is_abandoned() == folder.has_locks
 
 
-def test_with_locks_another_process_is_shut_out(folder):
+def test_a_lock_shuts_another_process_out_until_it_is_released(folder, monkeypatch):
+    monkeypatch.setattr(lease, "TERM", 2.0)
     code = "import sys; from statekeep.storage.locating import locate; print(locate(sys.argv[1]).lock() is None)"
-    unlock = (folder / "lock").lock()
-    assert python(code, folder / "lock").stdout == f"{folder.has_locks}\n"
-    unlock()
+    lock = (folder / "lock").lock()
+    assert python(code, folder / "lock").stdout == "True\n"
+    lock.check()
+    lock.release()
     assert python(code, folder / "lock").stdout == "False\n"

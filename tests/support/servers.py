@@ -1,5 +1,6 @@
 """Real servers and launchers, on the loopback address only."""
 
+import base64
 import contextlib
 import os
 import shutil
@@ -9,9 +10,12 @@ import sys
 import time
 import urllib.request
 
-from support import ROOT
+import pytest
 
-BUCKET = "s3://checkpoints"
+from support import ROOT, module
+
+_NAME = "checkpoints"
+BUCKET = f"s3://{_NAME}"
 
 
 def program(name):
@@ -24,39 +28,103 @@ def free_port():
         return probe.getsockname()[1]
 
 
-class Minio:
-    def __init__(self, folder):
-        self._folder, self._address = folder, f"127.0.0.1:{free_port()}"
-        (folder / BUCKET[5:]).mkdir(parents=True, exist_ok=True)
-        self.environment = {
-            "AWS_ENDPOINT_URL": f"http://{self._address}",
-            "AWS_ALLOW_HTTP": "true",
-            "AWS_REGION": "us-east-1",
-            "AWS_ACCESS_KEY_ID": "test-access-key",
-            "AWS_SECRET_ACCESS_KEY": "test-secret-key",
-        }
+class _Server:
+    """An object store with one bucket, whose URL is `bucket`."""
 
-    def start(self):
-        settings = {"ROOT_USER": "test-access-key", "ROOT_PASSWORD": "test-secret-key"}
-        settings |= dict.fromkeys(("UPDATE", "BROWSER", "CALLHOME_ENABLE"), "off")
+    def __init__(self, folder):
+        self._folder, self.port = folder, free_port()
+        self.environment = self.environment_for(self.port)
+
+    def _launch(self, command, settings, is_ready):
         self._process = subprocess.Popen(
-            [program("minio"), "server", self._folder, "--address", self._address],
-            env={**os.environ, **{f"MINIO_{key}": value for key, value in settings.items()}},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            command, env={**os.environ, **settings}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )
-        for _ in range(600):
-            with contextlib.suppress(OSError), urllib.request.urlopen(f"http://{self._address}/minio/health/cluster"):
-                return self
+        for _ in range(1200):
+            with contextlib.suppress(OSError), is_ready():
+                return
             time.sleep(0.05)
         self.stop()
-        raise TimeoutError("MinIO did not start")
+        raise TimeoutError(f"{type(self).__name__} did not start")
 
-    def stop(self, *_):
+    def stop(self):
         self._process.kill()
         self._process.wait()
 
-    __enter__, __exit__ = start, stop
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+class Minio(_Server):
+    bucket = BUCKET
+    access_key, secret_key = "test-access-key", "test-secret-key"
+
+    def environment_for(self, port):
+        return {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_ALLOW_HTTP": "true",
+            "AWS_REGION": "us-east-1",
+            "AWS_ACCESS_KEY_ID": self.access_key,
+            "AWS_SECRET_ACCESS_KEY": self.secret_key,
+        }
+
+    def start(self):
+        (self._folder / _NAME).mkdir(parents=True, exist_ok=True)
+        settings = {"ROOT_USER": self.access_key, "ROOT_PASSWORD": self.secret_key}
+        settings |= dict.fromkeys(("UPDATE", "BROWSER", "CALLHOME_ENABLE"), "off")
+        self._launch(
+            [program("minio"), "server", self._folder, "--address", f"127.0.0.1:{self.port}"],
+            {f"MINIO_{key}": value for key, value in settings.items()},
+            lambda: urllib.request.urlopen(f"http://127.0.0.1:{self.port}/minio/health/cluster"),
+        )
+
+    def client(self):
+        """The store's own client, as an oracle."""
+        return (
+            module("boto3")
+            .Session(self.access_key, self.secret_key, region_name="us-east-1")
+            .client("s3", endpoint_url=f"http://127.0.0.1:{self.port}")
+        )
+
+
+class Azurite(_Server):
+    bucket = f"az://{_NAME}"
+    script = ROOT / ".tools/azurite/node_modules/azurite/dist/src/blob/main.js"
+    secret_key = base64.b64encode(b"test-secret-key").decode()
+
+    def environment_for(self, port):
+        return {
+            "AZURE_STORAGE_ENDPOINT": f"http://127.0.0.1:{port}/dummy",
+            "AZURE_ALLOW_HTTP": "true",
+            "AZURE_STORAGE_ACCOUNT_NAME": "dummy",
+            "AZURE_STORAGE_ACCOUNT_KEY": self.secret_key,
+        }
+
+    def start(self):
+        self._folder.mkdir(parents=True, exist_ok=True)
+        address = ["--blobHost", "127.0.0.1", "--blobPort", str(self.port)]
+        options = ["--location", self._folder, "--disableTelemetry", "--skipApiVersionCheck", "--silent"]
+        blobs = module("azure.storage.blob")
+        self._launch(
+            [program("node"), self.script, *address, *options],
+            {"AZURITE_ACCOUNTS": f"dummy:{self.secret_key}"},
+            lambda: socket.create_connection(("127.0.0.1", self.port)),
+        )
+        credential = {"account_name": "dummy", "account_key": self.secret_key}
+        try:
+            with blobs.BlobServiceClient(self.environment["AZURE_STORAGE_ENDPOINT"], credential) as service:
+                service.create_container(_NAME)
+        except BaseException:
+            self.stop()
+            raise
+
+
+def only_on_minio(test):
+    """For a test of what only S3 has."""
+    return pytest.mark.parametrize("server", ["minio"], indirect=True)(pytest.mark.xdist_group("minio")(test))
 
 
 def torchrun(ranks, script, *args, **options):
