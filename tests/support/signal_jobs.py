@@ -61,7 +61,7 @@ def pool(folder):
             before = workers.apply(os.getpid)
             os.killpg(0, signal.SIGTERM)
             time.sleep(0.6)
-            assert workers.apply(os.getpid) == before
+            assert workers.apply_async(os.getpid).get(20) == before
 
 
 if __name__ == "__main__":

@@ -1,12 +1,16 @@
 """How a run lets its child processes know whether it has had a signal too. Only Linux has the means."""
 
 import contextlib
+import ctypes
 import dataclasses
 import os
 import pathlib
 import signal
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+_CLOSE_ON_EXEC = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +78,9 @@ def posting(signals: Sequence[int]) -> Iterator[Board | None]:
 
 @contextlib.contextmanager
 def _memory_file() -> Iterator[int]:
-    fd = os.memfd_create("statekeep")
+    """`os.memfd_create` is missing from a Python that was built for old systems, as conda's is."""
+    if sys.platform != "linux" or (fd := ctypes.CDLL(None).memfd_create(b"statekeep", _CLOSE_ON_EXEC)) < 0:
+        raise OSError("There are no files in memory here")
     try:
         os.set_blocking(fd, False)
         yield fd
