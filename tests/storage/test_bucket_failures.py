@@ -1,6 +1,7 @@
 """Outages, lost answers and failed uploads, made by a proxy in front of each real server."""
 
 import errno
+import importlib.metadata
 import re
 import types
 
@@ -157,6 +158,8 @@ def test_an_upload_whose_writer_fails_is_aborted(error, url, server):
     ("refused", "size"), [("partNumber=1&", 4 * LARGE), ("partNumber=3&", LARGE), (COMPLETION, LARGE)]
 )
 def test_an_upload_that_the_store_refuses_is_aborted(refused, size, url, server, proxy):
+    if refused == "partNumber=3&" and importlib.metadata.version("obstore").startswith("0.11."):
+        pytest.skip("obstore 0.11 aborts nothing once it has been given the last part")
     proxy.on(refused, 400, times=100)
     with pytest.raises(OSError, match="400 Bad Request"):
         sk.save(state(1, size), f"{url}/a")
