@@ -72,3 +72,8 @@ def test_bad_input_writes_nothing(tmp_path, path):
     assert sorted(tmp_path.iterdir()) == [bad, good]
     with pytest.raises(FileExistsError):
         sk.average([good], bad)
+
+
+def test_complex_arrays_are_averaged_too(path):
+    sk.average([stored({"z": np.array([value], "c8")}) for value in (0, 1 + 3j)], path)
+    assert_same(sk.load(path), {"z": np.array([0.5 + 1.5j], "c8")})

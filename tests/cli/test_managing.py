@@ -161,3 +161,24 @@ def test_average(folder, path):
     assert "2 arrays" in run("average", *steps, path, "--weights", "3,1", "--root", "model")
     assert sk.load(path)["w"][0] == 3
     assert "--overwrite" in run("average", *steps, path, status=2)
+
+
+@pytest.mark.parametrize("new_steps", [0, 2])
+def test_a_copy_follows_its_run_back(folder, tmp_path, new_steps):
+    run("copy", folder, tmp_path / "copy")
+    with sk.Run(folder, sk.load(folder), resume=2, every=1) as job:
+        list(job.steps(2 + new_steps))
+    if new_steps:
+        shutil.rmtree(folder / "step_00000006")
+    assert "set aside" in outcomes(folder, tmp_path / "copy")
+    assert numbers(tmp_path / "copy") == numbers(folder) == list(range(1, 3 + new_steps))
+    assert not sk.diff(folder, tmp_path / "copy")
+    sk.verify(tmp_path / "copy/step_00000006")
+
+
+def test_prune_finds_the_newest_step_without_nan_among_steps_that_were_never_searched(tmp_path):
+    state = {"w": np.zeros(1), "unset": np.full(1, np.nan)}
+    with sk.Run(tmp_path, state, every=1, on_nan="ignore") as job:
+        for step in job.steps(5):
+            state["w"] += np.nan if step == 2 else 1
+    assert run("prune", tmp_path, "--last", "1", "--json")["kept"] == [2, 5]

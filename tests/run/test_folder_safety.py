@@ -56,6 +56,32 @@ def test_a_run_that_was_moved_whole_goes_on_pruning(tmp_path):
     assert numbers(tmp_path / "moved") == [4]
 
 
+def test_a_copy_of_a_later_step_does_not_undo_going_back(tmp_path):
+    train(tmp_path, 5)
+    shutil.copytree(tmp_path / "step_00000005", tmp_path / "gold")
+    train(tmp_path, 2, resume=2)
+    assert train(tmp_path, 6, keep=sk.Keep(last=1)) == 2
+    assert numbers(tmp_path) == [6]
+    sk.verify(tmp_path / "gold")
+
+
+def test_a_mistyped_metric_does_not_cost_the_best_steps(tmp_path):
+    with sk.Run(tmp_path, keep=sk.Keep(metric="val_loss")) as run:
+        for step, loss in enumerate([3, 1, 4, 5], 1):
+            run.save(step, {"val_loss": loss})
+    mistyped = sk.Run(tmp_path, keep=sk.Keep(last=1, best=1, metric="val/loss"))
+    with pytest.warns(sk.CheckpointWarning, match="never reported"), mistyped:
+        mistyped.save(5, {"val_loss": 6})
+    assert numbers(tmp_path) == [2, 5]
+
+
+@pytest.mark.parametrize(("name", "message"), [("", "which this save hides"), ("step_00000001", "is a step of a run")])
+def test_a_save_onto_a_run_or_a_step_warns(tmp_path, name, message):
+    train(tmp_path, 1)
+    with pytest.warns(sk.CheckpointWarning, match=message):
+        sk.save({}, f"{tmp_path / name}/")
+
+
 def test_a_copy_stands_in_for_a_damaged_step(tmp_path):
     train(tmp_path, 3)
     shutil.copytree(tmp_path / "step_00000003", tmp_path / "backup")

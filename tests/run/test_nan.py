@@ -96,3 +96,25 @@ def test_the_check_reads_the_staged_copy_after_the_save_has_returned(tmp_path, m
         state["w"][0] = np.nan
         has_returned.set()
     assert (marks(tmp_path), warned) == ({1: False}, [])
+
+
+def test_a_step_that_was_never_searched_is_not_taken_for_clean(tmp_path):
+    state = {"w": np.zeros(3), "mask": np.zeros(2), "unset": np.full(2, np.nan)}
+    with sk.Run(tmp_path, state, every=1, on_nan="ignore") as run:
+        for step in run.steps(4):
+            state["w"] += np.nan if step == 1 else 1
+    with pytest.warns(sk.CheckpointWarning, match="resumed from step 4, which holds NaN. No step is known"):
+        train(tmp_path, 8, goes_nan_at=None)
+    assert list(marks(tmp_path)) == [1, 2, 3, 7, 8]
+    train(tmp_path, 4, goes_nan_at=None, resume=1)
+    assert list(marks(tmp_path)) == [3, 4]
+
+
+def test_a_buffer_that_is_made_later_with_nan_does_not_use_up_the_alarm(tmp_path):
+    state = {"w": np.zeros(3)}
+    run = sk.Run(tmp_path, state, every=1, keep=sk.Keep(last=1))
+    with pytest.warns(sk.CheckpointWarning, match="Step 4 holds NaN in moment, which"), run:
+        for step in run.steps(6):
+            state.setdefault("history", np.full(9, np.nan))[step] = 1
+            state["moment"] = np.array([np.nan if step >= 3 else 0])
+    assert marks(tmp_path) == {3: False, 6: True}

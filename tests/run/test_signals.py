@@ -23,7 +23,7 @@ def test_no_descendant_has_a_signal_blocked_or_ignored_and_each_can_be_stopped(t
     assert done.returncode == 0
 
 
-@pytest.mark.parametrize("name", ["pool", "loaders"])
+@pytest.mark.parametrize("name", ["pool", "loaders", "waits_for_its_child"])
 def test_a_signal_to_the_whole_group_ends_in_a_save(tmp_path, name, method):
     if name == "loaders":
         module("torch")

@@ -75,3 +75,14 @@ def test_follow_yields_old_and_new_steps_once_and_writes_nothing(tmp_path):
         later.join()
     assert seen == [1, 2, 3]
     assert len(list(run.follow(timeout=datetime.timedelta(seconds=0.1)))) == 3
+
+
+def test_a_step_whose_name_a_later_one_has_taken_is_gone(tmp_path):
+    seen = []
+    with sk.Run(tmp_path, every=1, name="last", keep=sk.Keep(last=1), on_save=seen.append) as run:
+        list(run.steps(3))
+    assert seen[0].path == seen[2].path
+    for read in (sk.load, sk.open, sk.verify, lambda step: sk.average([step], tmp_path / "mean")):
+        with pytest.raises(FileNotFoundError, match="Step 1 is gone"):
+            read(seen[0])
+    assert sk.verify(seen[2]).step == 3

@@ -64,6 +64,17 @@ def pool(folder):
             assert workers.apply_async(os.getpid).get(20) == before
 
 
+def waits_for_its_child(folder):
+    with sk.Run(folder) as run:
+        child, _ = _started_child()
+        try:
+            for _ in run.steps(5):
+                os.killpg(0, signal.SIGTERM)
+        finally:
+            child.join(30)
+            assert child.exitcode == -signal.SIGTERM
+
+
 if __name__ == "__main__":
     job, method, folder = sys.argv[1:]
     multiprocessing.set_start_method(method)

@@ -117,6 +117,11 @@ def _means(snapshots: list[Snapshot], weights: list[float]) -> dict[str, Array]:
             for name, array in arrays.items()
             if name in last and array.shape != last[name].shape
         ]
+        rows += [
+            (name, "is complex in only one")
+            for name, array in arrays.items()
+            if name in last and (array.dtype.kind == "c") != (last[name].dtype.kind == "c")
+        ]
         if rows:
             raise MismatchError(
                 f"{snapshot.source} and {snapshots[-1].source} cannot be averaged; nothing was written.\n"
@@ -134,7 +139,11 @@ def _means(snapshots: list[Snapshot], weights: list[float]) -> dict[str, Array]:
 
 def _float_arrays(snapshot: Snapshot) -> dict[str, Array]:
     leaves = trees.leaves(snapshot.tree)
-    return {name: leaf for name, leaf in leaves.items() if type(leaf) is Array and dtypes.is_float(leaf.dtype)}
+    return {name: leaf for name, leaf in leaves.items() if type(leaf) is Array and _is_averaged(leaf.dtype)}
+
+
+def _is_averaged(dtype: DType) -> bool:
+    return dtypes.is_float(dtype) or dtype.kind == "c"
 
 
 def _with_leaves(node: Node, name: str | None, new: dict[str, Array]) -> Node:
@@ -162,13 +171,14 @@ class _Mean(Piece):
 
     def _compute(self, box: Box, out: NDArray) -> None:
         first = box.start[0]
-        total = np.full(box.size, -0.0)  # Adding to this keeps the sign of a zero.
+        wide: DType = np.dtype("c16" if self._dtype.kind == "c" else "f8")
+        total = -np.zeros(box.size, wide)  # Adding to this keeps the sign of a zero.
         with np.errstate(all="ignore"):
             for array, weight in self._terms:
                 for low, high in block_ranges(first, first + box.size, array.dtype):
                     with buffers.scratch((high - low) * array.dtype.itemsize) as block:
                         array.read_into(low * array.dtype.itemsize, block)
-                        term = np.frombuffer(block, array.dtype).astype(np.float64)
+                        term = np.frombuffer(block, array.dtype).astype(wide)
                     term *= weight
                     total[low - first : high - first] += term
             total /= self._total

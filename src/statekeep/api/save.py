@@ -153,6 +153,8 @@ class FolderSaved(NamedTuple):
     stall_ended: float
     """When the caller could go on, by `time.perf_counter`."""
     outcome: Outcome
+    names: list[str]
+    """Of the arrays that this rank holds."""
 
 
 def save_folder(
@@ -169,7 +171,7 @@ def save_folder(
         queue.wait()
         planned, arrays = joint.plan(job, capture_state)
         outcome = planned.write(arrays)
-        on_durable(FolderSaved(planned.nbytes, time.perf_counter(), outcome))
+        on_durable(FolderSaved(planned.nbytes, time.perf_counter(), outcome, planned.names))
         return None
 
     def capture_unless_a_write_failed() -> Snapshot:
@@ -185,4 +187,8 @@ def save_folder(
             planned.fail(error)
             raise
         stall_ended = time.perf_counter()
-        return queue.submit(lambda: on_durable(FolderSaved(planned.nbytes, stall_ended, planned.write(copy))), on_start)
+
+        def write() -> None:
+            on_durable(FolderSaved(planned.nbytes, stall_ended, planned.write(copy), planned.names))
+
+        return queue.submit(write, on_start)

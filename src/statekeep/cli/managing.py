@@ -100,7 +100,8 @@ def _size(source: str, step: str | None) -> int:
 
 
 def _facts(result: managing.Copied) -> dict[str, Any]:
-    outcome = "damaged" if result.damage else "skipped" if result.was_there else "copied"
+    outcomes = {"damaged": result.damage, "skipped": result.was_there, "set aside": result.was_set_aside}
+    outcome = next((name for name, applies in outcomes.items() if applies), "copied")
     facts = {"step": result.step, "path": str(result.dest), "outcome": outcome, "nbytes": result.nbytes}
     return {**facts, "message": str(result.damage)} if result.damage else facts
 
@@ -109,6 +110,8 @@ def _show_copied(result: managing.Copied) -> None:
     what = str(result.source) if result.step is None else f"step {result.step}"
     if result.damage:
         output.say_lines(("damaged ", "bold red"), f"{what}: {result.damage}")
+    elif result.was_set_aside:
+        say(("set aside ", "yellow"), f"{what} at {result.dest}: the run has gone back to an earlier step")
     elif result.was_there:
         say(("skipped ", "dim"), f"{what}: it is at {result.dest} already")
     else:

@@ -58,6 +58,8 @@ class Report(msgspec.Struct, array_like=True):
     """As above, for each array in that manifest."""
     with_nan: list[str]
     """The arrays in whose written part it found a NaN, if it was asked to look."""
+    may_have_diverged: bool
+    """Whether one of those is not new in this save, and did not always hold a NaN."""
 
 
 class Outcome(msgspec.Struct, array_like=True):

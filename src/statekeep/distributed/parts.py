@@ -47,7 +47,7 @@ class Part:
         assigned = (array for array, writes in zip(self.shared, order.writes, strict=True) if writes)
         return {self.names[array] for array in (*assigned, *self._per_rank) if array.nbytes}
 
-    def report(self, written: list[WrittenFile], with_nan: list[str]) -> Report:
+    def report(self, written: list[WrittenFile], with_nan: list[str], *, may_have_diverged: bool = False) -> Report:
         file_of = {name: number for number, file in enumerate(written) for name in file.names}
         fields, per_rank = manifest.describe(Snapshot(Branch("list", dict(enumerate(self.per_rank_branches.values())))))
         return Report(
@@ -56,6 +56,7 @@ class Part:
             per_rank_manifest=msgspec.json.encode(Manifest(**fields)),
             file_of_per_rank=[file_of.get(self.names[array], NOT_WRITTEN) for array in per_rank],
             with_nan=with_nan,
+            may_have_diverged=may_have_diverged,
         )
 
 

@@ -21,7 +21,7 @@ from statekeep.native import folder as folders
 from statekeep.native.destination import Destination
 from statekeep.native.folder_writer import DataFileWriter, LinkSource
 from statekeep.native.manifest import StepRecord
-from statekeep.native.steps import size_of, without_run_entries
+from statekeep.native.steps import size_of, warn_if_part_of_a_run, without_run_entries
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.nan import names_with_nan
 from statekeep.snapshot.tree import Branch, Snapshot
@@ -40,6 +40,8 @@ class JointSave:
     link_from: LinkSource | None = None
     finds_nan: bool = False
     """Whether to look through the arrays for NaN, and mark the step."""
+    known_arrays: Collection[str] = ()
+    """The names of the arrays that this rank had before. A new one that comes with a NaN is no alarm by itself."""
     guard: Callable[[], None] = no_guard
     """Called on rank 0 just before the commit, which it may refuse."""
 
@@ -66,6 +68,8 @@ def plan(save: JointSave, capture: Callable[[], Snapshot]) -> "tuple[PlannedSave
             if (offers := exchange.gather(part.offer(), Offer)) is not None:
                 leader = Leader(part, offers, save.writers)
                 transaction.begin(overwrite=save.dest.overwrite)
+                if save.step is None:
+                    warn_if_part_of_a_run(save.folder)
                 orders = leader.orders(transaction.save)
             order = exchange.scatter(orders, Order)
         on_error.pop_all()
@@ -91,22 +95,37 @@ class PlannedSave:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.part.names)
 
+    @property
+    def names(self) -> list[str]:
+        return list(self.part.names.values())
+
     def write(self, arrays: Snapshot) -> Outcome:
         """`arrays` is what `plan` gave, or a copy of it."""
         save = self.save
         with self._finishing() as (exchange, files):
-            with_nan = names_with_nan(without_run_entries(arrays.tree.items)) if save.finds_nan else []
+            with_nan = self._names_with_unexpected_nan(arrays)
+            may_have_diverged = any(name in save.known_arrays or not save.known_arrays for name in with_nan)
             written = files.write(arrays.tree.items, self.order.branches, save.link_from)
-            reports = exchange.gather(self.part.report(written, with_nan), Report)
+            reports = exchange.gather(self.part.report(written, with_nan, may_have_diverged=may_have_diverged), Report)
             outcomes = None if reports is None else [self._commit(reports)] * save.group.size
             return exchange.scatter(outcomes, Outcome)
 
+    def _names_with_unexpected_nan(self, arrays: Snapshot) -> list[str]:
+        if not self.save.finds_nan or self.save.step is None:
+            return []
+        expected = set(self.save.step.nan_at_start or ())
+        return names_with_nan({n: a for n, a in without_run_entries(arrays.tree.items).items() if n not in expected})
+
     def _commit(self, reports: list[Report]) -> Outcome:
         assert self.leader is not None
-        save, step, new_nan = self.save, self.save.step, []
+        save, step = self.save, self.save.step
+        new_nan = sorted({name for report in reports for name in report.with_nan})
         if step is not None:
-            new_nan = sorted({name for report in reports for name in report.with_nan} - set(step.nan_at_start or ()))
-            step = msgspec.structs.replace(step, time=time.time(), has_nan=bool(new_nan))
+            step = msgspec.structs.replace(step, time=time.time())
+            if save.finds_nan:
+                step.has_nan = any(report.may_have_diverged for report in reports)
+                if not step.has_nan:
+                    step.nan_at_start, new_nan = sorted({*(step.nan_at_start or ()), *new_nan}), []
         manifest = self.leader.manifest(reports, self.order.save, step)
         if step is not None:
             step.nbytes = size_of(manifest.arrays)

@@ -1,6 +1,7 @@
 """Open whatever is at a place, telling its format from its content."""
 
 import contextlib
+import errno
 import functools
 
 from statekeep.errors import FormatError, UnsupportedValueError, parsing
@@ -58,5 +59,9 @@ def _open_folder(folder: Path, verify: bool, key: bytes | None) -> Snapshot:
     for row in table.FORMATS:
         if row.read_folder and (snapshot := row.read_folder(source)) is not None:
             snapshot.format, snapshot.source = snapshot.format or row.name, snapshot.source or str(folder)
+            if folder.expected_step not in (None, snapshot.step):
+                snapshot.resources.close()
+                message = f"Step {folder.expected_step} is gone, and something else has been saved in its folder"
+                raise FileNotFoundError(errno.ENOENT, message, str(folder))
             return snapshot
     raise diagnosis.explain_folder(source)

@@ -81,7 +81,8 @@ class StepRecord(msgspec.Struct, omit_defaults=True):
     """A hash of where the run's folder was. Among the steps of several runs, it shows which were saved here."""
     time: float | None = None
     nbytes: int | None = None
-    has_nan: bool = False
+    has_nan: bool | None = None
+    """None if nobody looked."""
     nan_at_start: list[str] | None = None
     """The arrays that held a NaN when the run first started, which are no alarm."""
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 import xxhash
 
-from statekeep.errors import CheckpointError, CorruptCheckpointError, parsing
+from statekeep.errors import CheckpointError, CorruptCheckpointError, parsing, warn
 from statekeep.native import folder as folders
 from statekeep.native.manifest import ArrayRecord, StepRecord
 from statekeep.runtime import threads
@@ -26,6 +26,9 @@ RUN_KEY = "__run__"
 """The top-level key under which a step holds the run's own counters and generators."""
 
 SET_ASIDE = "SET-ASIDE.txt"
+WENT_BACK = "The run went back to step"
+"""How the reason starts, for a step that was set aside with nothing wrong with it."""
+
 DEFAULT_TEMPLATE = "step_{step:08d}"
 
 
@@ -70,6 +73,8 @@ class Scan:
     damaged: list[tuple[Path, CorruptCheckpointError]] = dataclasses.field(default_factory=list)
     """Folders whose manifest cannot be read, so that their step is unknown."""
     set_aside: list[Path] = dataclasses.field(default_factory=list)
+    given_up: list[StoredStep] = dataclasses.field(default_factory=list)
+    """Those set aside because the run went back to an earlier step."""
     unfinished: list[Path] = dataclasses.field(default_factory=list)
     """Folders in which a save or a prune is under way, or was killed."""
     without_manifest: list[Path] = dataclasses.field(default_factory=list)
@@ -117,7 +122,7 @@ def scan(folder: Path, template: str = DEFAULT_TEMPLATE) -> Scan:
             raise error  # To pass over what may be the latest step would be to go back in silence.
 
     _mark_those_from_other_runs(every, home_of(folder))
-    counted = set(_of_this_run(every))
+    counted = set(_of_this_run(every, found.given_up))
     found.not_counted = sorted((step for step in every if step not in counted), key=lambda step: step.number)
     every = sorted(counted, key=lambda s: (s.number, not s.is_users, s.record.serial, s.place.name))
     chosen = {step.number: step for step in every}
@@ -152,6 +157,10 @@ def _classify(child: Path, template: str, found: Scan) -> StoredStep | None:
         return None
     if SET_ASIDE in names:
         found.set_aside.append(child)
+        with contextlib.suppress(CheckpointError, IsADirectoryError):
+            summary = folders.read_manifest(child, _Summary)
+            if summary.run and WENT_BACK.encode() in (child / SET_ASIDE).read_bytes(4096):
+                found.given_up.append(StoredStep(child, summary.run, summary.save))
         return None
     summary = folders.read_manifest(child, _Summary)
     if (record := summary.run) is None:
@@ -188,18 +197,24 @@ def _mark_those_from_other_runs(steps: list[StoredStep], home: str) -> None:
             step.is_users |= step.record.run_id not in (None, *saved_here)
 
 
-def _of_this_run(steps: list[StoredStep]) -> list[StoredStep]:
+def _of_this_run(steps: list[StoredStep], given_up: list[StoredStep]) -> list[StoredStep]:
     """Once a run has steps of its own, the user's count only if they are of this run, and of no future it gave up."""
+    saves_given_up = {step.save for step in given_up}
+    steps = [step for step in steps if not step.is_users or step.save not in saves_given_up]
     if not (own := [step for step in steps if not step.is_users]):
         return steps
     run_ids = {step.record.run_id for step in own}
-    highest, last_serial = max(step.number for step in own), max(step.record.serial for step in own)
 
     def counts(step: StoredStep) -> bool:
         is_related = step.record.run_id in (None, *run_ids) or None in run_ids
-        return is_related and (step.number <= highest or step.record.serial > last_serial)
+        return is_related and not is_overtaken(step, own)
 
     return [step for step in steps if not step.is_users or counts(step)]
+
+
+def is_overtaken(step: StoredStep, by: list[StoredStep]) -> bool:
+    """Whether the run has saved a lower step since, and so went back to before this one."""
+    return any(other.number < step.number and other.record.serial > step.record.serial for other in by)
 
 
 def latest(folder: Path) -> StoredStep | None:
@@ -246,6 +261,22 @@ def choose(folder: Path, which: int | str) -> StoredStep:
     if step is None:
         raise CheckpointError(f"{folder} is no run's folder with steps in it, so no step can be chosen.")
     return step
+
+
+def warn_if_part_of_a_run(folder: Path) -> None:
+    """For a folder that is about to get a checkpoint which is no step."""
+    with contextlib.suppress(CheckpointError, OSError):
+        names = folder.names()
+        if folders.MANIFEST in names:
+            if folders.read_manifest(folder, _Summary).run is not None:
+                warn(
+                    f"{folder} is a step of a run, and after this save no run will resume from it. Use another folder."
+                )
+        elif not all(name.startswith(".statekeep-") for name in names) and scan(folder).steps:
+            warn(
+                f"{folder} holds a run's steps, which this save hides. Save to a folder of its own, and remove "
+                f"{folder / folders.MANIFEST} to use the run again."
+            )
 
 
 def list_numbers(steps: Sequence[StoredStep]) -> str:

@@ -33,7 +33,10 @@ def check_template(name: str) -> None:
 
 def lock_run(folder: Path) -> Lock:
     if folders.is_checkpoint(folder, folder.names()):
-        raise CheckpointError(f"{folder} is one checkpoint. Give the folder that holds a run's steps.")
+        raise CheckpointError(
+            f"{folder} is one checkpoint. Give the folder that holds a run's steps, or, if this is that folder, "
+            f"move its {folders.MANIFEST} and the data files beside it away."
+        )
     if (lock := (folder / _LOCK).lock()) is None:
         raise CheckpointError(f"{folder} is in use by another live job. Stop it, or use another folder.")
     return lock
@@ -45,6 +48,8 @@ class Candidates(msgspec.Struct):
     names: list[str]
     """The folders to try to resume from, in order. None means a fresh start."""
     knows_nan_at_start: bool
+    unsearched: list[str]
+    """Those of the folders whose arrays were not searched for NaN."""
 
 
 class NextSave(msgspec.Struct):
@@ -88,7 +93,8 @@ class History:
         self._clean_up_unfinished()
         for place, error in found.unreadable:
             log.warning("statekeep: passing over %s: %s", printable(place), error.strerror)
-        self._serial = max((step.record.serial for step in found.steps + found.duplicates), default=0)
+        every = found.steps + found.duplicates + found.given_up
+        self._serial = max((step.record.serial for step in every), default=0)
         order = self._order(resume)
         if not order and not found.is_empty:
             self.raise_none_loads({})
@@ -102,7 +108,11 @@ class History:
             )
         # If a step turns out to be damaged, a copy of it is as good.
         order = [each for step in order for each in (step, *(d for d in found.duplicates if d.save == step.save))]
-        return Candidates([step.place.name for step in order], bool(order) and order[0].record.nan_at_start is not None)
+        return Candidates(
+            [step.place.name for step in order],
+            knows_nan_at_start=bool(order) and order[0].record.nan_at_start is not None,
+            unsearched=[step.place.name for step in order if step.record.has_nan is None],
+        )
 
     def _order(self, resume: str | int | bool) -> list[StoredStep]:
         found = self._at_start
@@ -132,8 +142,11 @@ class History:
             "Repair one, or use a new folder to start afresh."
         )
 
-    def note_resumed(self, name: str, failures: dict[str, str]) -> StepRecord:
-        """Now that a step has loaded, prune, and set aside the damaged steps and any later ones."""
+    def note_resumed(self, name: str, failures: dict[str, str], with_nan: list[str] | None) -> StepRecord:
+        """Now that a step has loaded, prune, and set aside the damaged steps and any later ones.
+
+        `with_nan` is given if the step has only now been searched for NaN.
+        """
         found = self._at_start
         resumed = next(step for step in found.steps + found.duplicates if step.place.name == name)
         for place, error in found.damaged:
@@ -143,9 +156,11 @@ class History:
         reasons = failures | {place.name: str(error) for place, error in found.damaged}
         later = [step for step in found.steps + found.duplicates if step.number > resumed.number and not step.is_users]
         for step in sorted(later, key=lambda step: -step.number):
-            reasons.setdefault(step.place.name, f"The run went back to step {resumed.number}.")
+            reasons.setdefault(step.place.name, f"{steps.WENT_BACK} {resumed.number}.")
 
         self.adopt([step for step in found.steps if step.place.name not in reasons], resumed)
+        if with_nan is not None:
+            resumed.record.has_nan = not set(with_nan) <= set(self.nan_at_start or ())
         aside = f"; {len(later)} later set aside" if later else ""
         log.warning("statekeep: resumed from step %d in %s%s", resumed.number, printable(resumed.place), aside)
         for step in found.duplicates:
@@ -173,7 +188,7 @@ class History:
         return not step.is_users and step.record.run_id in (None, self._run_id)
 
     def newest_without_nan(self) -> int | None:
-        return next((step.number for step in reversed(self._steps) if not step.record.has_nan), None)
+        return next((step.number for step in reversed(self._steps) if step.record.has_nan is False), None)
 
     # Saving.
 
@@ -232,7 +247,7 @@ class History:
         """Now that a step is durable, remove any earlier save of it, and prune."""
         replaced = [step for step in self._steps if step.number == new.number]
         self._steps = sorted([new, *(step for step in self._steps if step not in replaced)], key=lambda s: s.number)
-        self._highest = max(self._highest, new.number)
+        self._highest, self.nan_at_start = max(self._highest, new.number), new.record.nan_at_start
         for step in replaced:
             if step.place.name != new.place.name:
                 self._remove(step)

@@ -1,16 +1,20 @@
 """Prune and copy a run's folder from outside the job."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from statekeep.api.inspect import verify
 from statekeep.errors import CheckpointError, CorruptCheckpointError, ReplacedError, missing_file
+from statekeep.formats.opening import open_snapshot
 from statekeep.native import copying, steps
 from statekeep.native import folder as folders
 from statekeep.native.steps import StoredStep
 from statekeep.run.history import History, lock_run
 from statekeep.run.retention import Keep
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.nan import names_with_nan
 from statekeep.storage.base import Lock, Path
 
 
@@ -36,6 +40,8 @@ def prune(folder: Path, make_keep: Callable[[list[StoredStep]], Keep], template:
         history = History(folder, template, make_keep(found), lock)
         latest = next((step for step in reversed(found) if not step.is_users), found[-1])
         history.adopt(found, latest)
+        if history.to_prune():
+            _search_for_nan([step for step in found if not step.is_users])
         removed = history.to_prune()
         if removed and not dry_run:
             try:
@@ -48,6 +54,25 @@ def prune(folder: Path, make_keep: Callable[[list[StoredStep]], Keep], template:
             if failed := [step for step in removed if step not in pruned]:
                 raise CheckpointError(f"{folder}: steps {steps.list_numbers(failed)} could not be removed.")
         return Pruned(removed, [step for step in found if step not in removed])
+
+
+def _search_for_nan(found: list[StoredStep]) -> None:
+    """Mark, in memory, the steps that were never searched, back to the newest without NaN."""
+
+    @functools.cache
+    def names(step: StoredStep) -> set[str]:
+        with open_snapshot(step.place, verify=False) as stored:
+            arrays = trees.arrays(steps.without_run(stored).tree)
+            return set(names_with_nan({name: array for array, name in arrays.items()}))
+
+    for step in reversed(found):
+        if step.record.has_nan is None:
+            at_start = step.record.nan_at_start
+            step.record.has_nan = bool(
+                names(step) and names(step) - (names(found[0]) if at_start is None else set(at_start))
+            )
+        if not step.record.has_nan:
+            return
 
 
 @contextlib.contextmanager
@@ -66,6 +91,7 @@ class Copied(NamedTuple):
     nbytes: int = 0
     """How much was sent."""
     was_there: bool = False
+    was_set_aside: bool = False
     damage: CorruptCheckpointError | None = None
 
 
@@ -78,7 +104,7 @@ def copy(source: Path, dest: Path, which: int | str | None) -> Iterator[Copied]:
         yield from (Copied(None, place, dest / place.name, damage=error) for place, error in found.damaged)
         for place in found.without_manifest:
             yield Copied(None, place, dest / place.name, damage=missing_file(str(place), folders.MANIFEST))
-        yield from _copy_steps(found.steps, dest)
+        yield from _copy_steps(found.steps, dest, whole_run=found)
     elif source.kind() == "folder" and is_run(dest) and (step := steps.step_at(source)) is not None:
         yield from _copy_steps([step], dest)
     else:
@@ -87,7 +113,7 @@ def copy(source: Path, dest: Path, which: int | str | None) -> Iterator[Copied]:
         yield Copied(step.number if step else None, source, dest, sent or 0, was_there=sent is None)
 
 
-def _copy_steps(chosen: list[StoredStep], dest: Path) -> Iterator[Copied]:
+def _copy_steps(chosen: list[StoredStep], dest: Path, whole_run: steps.Scan | None = None) -> Iterator[Copied]:
     """Oldest first, so that a copy which breaks off leaves a run that resumes from an earlier step."""
     with _locked(dest) as lock:
         _check_same_run(chosen, dest)
@@ -103,6 +129,23 @@ def _copy_steps(chosen: list[StoredStep], dest: Path) -> Iterator[Copied]:
                     raise
             else:
                 yield Copied(step.number, step.place, target, sent or 0, was_there=sent is None)
+        if whole_run is not None and chosen:
+            for step in _given_up_since(whole_run, steps.scan(dest).steps):
+                lock.check()
+                steps.set_aside(step.place, f"{steps.WENT_BACK} {chosen[-1].number} or an earlier one.")
+                yield Copied(step.number, step.place, step.place, was_set_aside=True)
+
+
+def _given_up_since(source: steps.Scan, copies: list[StoredStep]) -> list[StoredStep]:
+    """The steps of an earlier copy that the run has gone back from. Left, they would be the copy's latest."""
+    current, given_up = ({step.save for step in each} for each in (source.steps, source.given_up))
+    of_a_known_run = [step for step in source.steps if step.record.run_id]
+    return [
+        step
+        for step in copies
+        if step.save not in current and not step.is_users
+        if step.save in given_up or steps.is_overtaken(step, of_a_known_run)
+    ]
 
 
 def _check_same_run(chosen: list[StoredStep], dest: Path) -> None:

@@ -48,6 +48,6 @@ class NanAlarm:
 def _way_out(newest_without: int | None) -> str:
     intended = 'If the NaN is intended, pass on_nan="ignore".'
     if newest_without is None:
-        return f"The run keeps its newest step without NaN, if it has one. {intended}"
+        return f"No step is known to be without NaN; any that were never searched are kept. {intended}"
     go_back = f"go back to it with resume={newest_without}"
     return f"Step {newest_without} is the newest without NaN, and is kept: {go_back}. {intended}"

@@ -1,7 +1,7 @@
 """Which steps survive."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from statekeep.native.steps import StoredStep, ranked
@@ -49,12 +49,25 @@ class Keep:
 
 def ranked_first(keep: Keep, steps: Sequence[StoredStep]) -> set[StoredStep]:
     """The steps that survive for how they compare with the others. `steps` is oldest first, and not empty."""
-    return {
-        *steps[-(keep.last or 1) :],
-        *(ranked(steps, keep.metric, keep.mode)[: keep.best] if keep.best else ()),
-        max(steps, key=lambda step: step.record.serial),  # The one written last, even if its number went backwards.
-        *[step for step in steps if not step.record.has_nan][-1:],
-    }
+    last_written = max(steps, key=lambda step: step.record.serial)  # Its number may have gone backwards.
+    return {*steps[-(keep.last or 1) :], last_written, *_best(keep, steps), *_without_nan(steps, last_written)}
+
+
+def _best(keep: Keep, steps: Sequence[StoredStep]) -> list[StoredStep]:
+    """Until a step has the metric, whose name may be mistyped, the steps keep the ranking that they were saved with."""
+    recorded = [(step.record.metric, step.record.mode) for step in reversed(steps) if step.record.metric]
+    rankings = dict.fromkeys([(keep.metric, keep.mode), *recorded]) if keep.best else {}
+    return next(filter(None, (ranked(steps, *ranking) for ranking in rankings)), [])[: keep.best]
+
+
+def _without_nan(steps: Sequence[StoredStep], last_written: StoredStep) -> Iterator[StoredStep]:
+    """The newest step that has none. In a run that has diverged, that may be any step which was never searched."""
+    for step in reversed(steps):
+        if step.record.has_nan is False:
+            yield step
+            return
+        if step.record.has_nan is None and last_written.record.has_nan:
+            yield step
 
 
 def to_prune(keep: Keep, steps: Sequence[StoredStep]) -> list[StoredStep]:

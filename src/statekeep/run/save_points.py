@@ -43,6 +43,7 @@ class SavePoints:
             self._save(progress, rank_record)
             if signal:
                 self._checkpointer.wait()
+                self._signals.note_saved()
                 raise SystemExit(128 + signal)
         self._gradients.begin_item()
 

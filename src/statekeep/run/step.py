@@ -6,10 +6,11 @@ import os
 import pathlib
 
 from statekeep.native.steps import StoredStep
+from statekeep.storage.locating import StepLocation
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class Step(StepLocation):
     """One complete checkpoint of a run. It goes wherever a source does, as in `sk.load(run.best)`.
 
     Attributes:
@@ -19,7 +20,7 @@ class Step:
         epoch: How many epochs were finished.
         time: When it was committed, in UTC.
         nbytes: The size of its arrays in memory.
-        has_nan: Whether an array holds a NaN that held none when the run first started.
+        has_nan: Whether an array holds a NaN that held none when the run first started. False if the run did not look.
 
     Example:
         ```python
@@ -50,5 +51,5 @@ def public_step(stored: StoredStep) -> Step:
         record.epoch,
         time,
         record.nbytes or 0,
-        record.has_nan,
+        bool(record.has_nan),
     )

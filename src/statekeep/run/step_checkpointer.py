@@ -34,6 +34,7 @@ from statekeep.run.step import Step, public_step
 from statekeep.runtime import threads
 from statekeep.snapshot import selection
 from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.nan import names_with_nan
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import Branch, Snapshot, key_name
@@ -65,6 +66,8 @@ class StepCheckpointer(Checkpointer):
         self._writers, self._link_unchanged, self._on_save = writers, link_unchanged, on_save
         self._nan_alarm = NanAlarm(on_nan, is_leader=group.rank == 0)
         self._unannounced: StoredStep | None = None
+        self._known_arrays: set[str] = set()
+        """The names of the arrays that this rank has had so far."""
 
     def open(self, resume: str | int | bool, resources: contextlib.ExitStack) -> Resumed | None:
         """Lock the folder, and resume if there is a step. Closing `resources` waits for the last write and unlocks."""
@@ -75,7 +78,7 @@ class StepCheckpointer(Checkpointer):
         candidates = group.on_leader("choose a step", lambda: history.candidates(resume), Candidates)
         if not candidates.names or (self._nan_alarm.is_on and not candidates.knows_nan_at_start):
             self._check_first_state(will_be_restored=bool(candidates.names))
-        return self._resume(candidates.names)
+        return self._resume(candidates)
 
     def _close(self) -> None:
         try:
@@ -89,17 +92,22 @@ class StepCheckpointer(Checkpointer):
 
     def _check_first_state(self, *, will_be_restored: bool) -> None:
         """Refuse now what the first save, hours from now, would. And note which arrays hold a NaN from the start."""
-        with self.group.together("check the state") as exchange:
-            arrays = {}
-            with contextlib.ExitStack() as leniently:
-                if will_be_restored:  # It may lack values until then, as a model on the meta device does.
-                    leniently.enter_context(contextlib.suppress(UnsupportedValueError))
-                    leniently.enter_context(warnings.catch_warnings())
-                    warnings.simplefilter("ignore", CheckpointWarning)
-                arrays = trees.arrays(self._capture().tree)
-            own = names_with_nan({name: a.local_part() for a, name in arrays.items()}) if self._nan_alarm.is_on else []
-            if (by_rank := exchange.gather(own, list[str])) is not None and self._nan_alarm.is_on:
-                self._history.nan_at_start = sorted({name for names in by_rank for name in names})
+        arrays = {}
+        with self.group.together("check the state"), contextlib.ExitStack() as leniently:
+            if will_be_restored:  # It may lack values until then, as a model on the meta device does.
+                leniently.enter_context(contextlib.suppress(UnsupportedValueError))
+                leniently.enter_context(warnings.catch_warnings())
+                warnings.simplefilter("ignore", CheckpointWarning)
+            arrays = trees.arrays(self._capture().tree)
+        self._known_arrays = set(arrays.values())
+        if self._nan_alarm.is_on:
+            self._history.nan_at_start = self._names_with_nan(lambda: arrays)
+
+    def _names_with_nan(self, arrays: Callable[[], dict[Array, str]]) -> list[str]:
+        """Rank 0 gets those of every rank."""
+        with self.group.together("search the state for NaN") as exchange:
+            own = names_with_nan({name: array.local_part() for array, name in arrays().items()})
+            return sorted({name for names in exchange.gather(own, list[str]) or () for name in names})
 
     def _capture(self) -> Snapshot:
         snapshot = capture(self._state, self._name_filter, None if self.group.is_local else self.group.rank)
@@ -138,6 +146,7 @@ class StepCheckpointer(Checkpointer):
             target.record,
             link_from,
             finds_nan=self._nan_alarm.is_on,
+            known_arrays=self._known_arrays,
             guard=history.check_lock,
         )
         on_durable = functools.partial(self._note_saved, place, started)
@@ -149,6 +158,7 @@ class StepCheckpointer(Checkpointer):
         """Called in the thread that wrote."""
         assert saved.outcome.step is not None
         step = StoredStep(place, saved.outcome.step, saved.outcome.save)
+        self._known_arrays.update(saved.names)
         if self.group.rank == 0:
             log.info(
                 "statekeep: saved step %d to %s: %.1f MB, stall %.3f s, time %.3f s",
@@ -189,12 +199,12 @@ class StepCheckpointer(Checkpointer):
 
     # Resuming.
 
-    def _resume(self, candidates: list[str]) -> Resumed | None:
+    def _resume(self, candidates: Candidates) -> Resumed | None:
         """Try each candidate in turn, falling back past the damaged ones."""
         history, group = self._history, self.group
         failures: dict[str, str] = {}
         overwritten: set[str] = set()
-        for name in candidates:
+        for name in candidates.names:
             try:
                 resumed = self._restore(name, self._name_filter, overwritten)
             except CorruptCheckpointError as error:
@@ -202,7 +212,11 @@ class StepCheckpointer(Checkpointer):
                 if group.rank == 0:
                     log.warning("statekeep: falling back from %s: %s", printable(name), str(error).splitlines()[0])
                 continue
-            record = group.on_leader("resume", functools.partial(history.note_resumed, name, failures), StepRecord)
+            with_nan = None
+            if self._nan_alarm.is_on and name in candidates.unsearched:
+                with_nan = self._names_with_nan(lambda: trees.arrays(self._capture().tree))
+            note_resumed = functools.partial(history.note_resumed, name, failures, with_nan)
+            record = group.on_leader("resume", note_resumed, StepRecord)
             if record.has_nan:
                 self._nan_alarm.warn_of_resuming(record.step, history.newest_without_nan())
             return resumed
@@ -218,6 +232,7 @@ class StepCheckpointer(Checkpointer):
             snapshot = selection.for_rank(without_run(stored), group.rank)
             matched = match(self._state, selection.select(snapshot, name_filter=name_filter), name_filter)
             apply.check(matched, strict=True)
+            self._known_arrays.update(trees.arrays(without_run(stored).tree).values())
             if spoiled := sorted(overwritten.intersection(snapshot.excluded)):
                 raise MismatchError(
                     f"{stored.source} leaves out {printable(spoiled[0])}, which a damaged step has overwritten. "

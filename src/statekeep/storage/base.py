@@ -56,6 +56,9 @@ class Place(abc.ABC):
     spelled_as_folder = False
     """Whether it was given with a slash at its end."""
 
+    expected_step: int | None = None
+    """Set if it was given as a run's `Step`. A later step can take the name of one that was pruned."""
+
     parallel_requests = threads.THREADS
     """How many reads to have under way at once."""
 

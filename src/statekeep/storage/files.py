@@ -119,6 +119,10 @@ class _Range(io.RawIOBase):
         self._position = position
         return position
 
+    def readall(self) -> bytes:
+        """In one read. The base class would make one for every few kilobytes."""
+        return self.read(max(0, self._size - self._position)) or b""
+
     def readinto(self, buffer: Any) -> int:
         out = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
         if len(out):

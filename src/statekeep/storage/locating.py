@@ -14,15 +14,21 @@ Location: TypeAlias = str | os.PathLike[str] | IO[bytes]
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
+class StepLocation:
+    """The base of the public `Step`."""
+
+    step: int
+
+
 def locate(where: Any) -> Place:
     """The place that a path, a URL or a binary file object stands for. Touches nothing."""
     if isinstance(where, Place):
         return where
     if isinstance(where, str | bytes | os.PathLike):
         text = os.fsdecode(where)
-        if _URL.match(text):
-            return BucketPath.parse(text)
-        return LocalPath(os.path.expanduser(text))
+        path = BucketPath.parse(text) if _URL.match(text) else LocalPath(os.path.expanduser(text))
+        path.expected_step = where.step if isinstance(where, StepLocation) else None
+        return path
     if hasattr(where, "read") or hasattr(where, "write"):
         return FileObject(where)
     raise TypeError(f"Expected a path, a URL or a binary file object, not a {type(where).__name__}.")

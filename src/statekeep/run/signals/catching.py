@@ -36,6 +36,11 @@ class StopSignals:
             undo.callback(signal.signal, number, earlier[number])
         undo.enter_context(children.shielding(self._board and self._board.notice, self._note, earlier))
 
+    def note_saved(self) -> None:
+        """The save that a signal asked for is durable, so the children need not hold out much longer."""
+        if self._board is not None:
+            self._board.notice.note_saved()
+
     def _note(self, number: int, _frame: object) -> None:
         self.received = self.received or number
         if self._board is not None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _CLOSE_ON_EXEC = 1
+_EVERY_CHILD = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Notice:
     received: str
     """Has a byte for each signal that the run's process has had."""
     terminated: str
-    """Has a line for each child that the program itself has told to stop."""
+    """Has a line for each child that the program itself has told to stop, and one once the run has saved."""
     inode: int
 
     def is_current(self) -> bool:
@@ -45,6 +46,12 @@ class Notice:
         with contextlib.suppress(OSError):
             return self.is_current() and b"%d" % pid in pathlib.Path(self.terminated).read_bytes().split()
         return False
+
+    def note_saved(self) -> None:
+        self.note_terminated(_EVERY_CHILD)
+
+    def has_saved(self) -> bool:
+        return self.was_terminated(_EVERY_CHILD)
 
 
 class Board(NamedTuple):

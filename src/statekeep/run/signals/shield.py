@@ -9,6 +9,7 @@ import _thread
 import collections
 import contextlib
 import ctypes
+import math
 import os
 import select
 import signal
@@ -21,6 +22,9 @@ from statekeep.run.signals.notice import Notice
 
 _GRACE = 0.25
 """A signal that reaches both the child and the run within this many seconds counts as one."""
+
+_WINDING_DOWN = 3.0
+"""How long after the save the program gets to stop its children in its own way. It may be waiting for them to die."""
 
 _TICK = 0.02
 
@@ -66,6 +70,7 @@ class Shield:
         pipe = select.poll()
         pipe.register(self._read_end, select.POLLIN)
         put_off: set[int] = set()
+        deadline = math.inf
         while True:
             has_news = pipe.poll(1000 * _TICK if put_off else None)
             if not self._has_its_pipe():
@@ -75,7 +80,9 @@ class Shield:
                     self._echoes[number] -= 1
                 elif signal.getsignal(number) == self.handle and self._is_put_off(number):
                     put_off.add(number)
-            while put_off and not self._notice.is_current():
+            if put_off and self._notice.has_saved():
+                deadline = min(deadline, time.monotonic() + _WINDING_DOWN)
+            while put_off and (time.monotonic() > deadline or not self._notice.is_current()):
                 self._obey(put_off.pop(), is_expected=True)
 
     def _is_put_off(self, number: int) -> bool:

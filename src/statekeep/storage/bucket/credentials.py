@@ -112,7 +112,7 @@ def _aws_location(session: Any) -> dict[str, Any]:
 
 
 def _current_keys(credentials: Any) -> dict[str, Any]:
-    """A credential provider for obstore. Its own for boto3 cannot be imported on Python 3.10."""
+    """A credential provider for obstore. Its own for boto3 needs Python 3.11 in obstore 0.12."""
     keys = credentials.get_frozen_credentials()
     _found_secrets.update(filter(None, (keys.access_key, keys.secret_key, keys.token)))
     expiry = datetime.datetime.now(datetime.timezone.utc) + _REFRESH
