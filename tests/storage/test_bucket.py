@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import json
 import re
 import threading
@@ -11,6 +12,7 @@ from statekeep.runtime import threads
 from statekeep.storage.bucket import path as bucket_path
 from statekeep.storage.locating import locate
 from support import assert_same, python
+from support.command import run
 from support.servers import only_on_minio
 
 
@@ -123,3 +125,21 @@ def test_a_url_with_credentials_or_another_scheme_is_refused_without_echo():
         with pytest.raises(ValueError, match="URL") as caught:
             sk.load(address)
         assert "hunter" not in str(caught.value)
+
+
+def test_a_run_is_copied_up_across_and_down_and_pruned_there(url, tmp_path):
+    def files(folder):
+        return {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/*")}
+
+    held = state(0, 1_200_000)
+    with sk.Run(tmp_path / "run", held, every=1) as job:
+        for _ in job.steps(2):
+            held["model"]["w"] += 1
+    places = [tmp_path / "run", f"{url}/first", f"{url}/second", tmp_path / "back"]
+    for source, dest in itertools.pairwise(places):
+        run("copy", source, dest)
+    assert files(tmp_path / "back") == files(tmp_path / "run")
+    assert [row["outcome"] for row in run("copy", *places[:2], "--json")["steps"]] == ["skipped"] * 2
+    assert run("prune", places[1], "--last", "1", "--json")["removed"] == [1]
+    assert [row["step"] for row in run("verify", places[1], "--json")["steps"]] == [2]
+    assert_same(sk.load(sk.Run(places[1]).latest), held)
