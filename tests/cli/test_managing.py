@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import statekeep as sk
+from statekeep.native import folder as folders
+from statekeep.native.manifest import FolderManifest, StepRecord
+from statekeep.storage.locating import locate
 from support import flip
 from support.command import run
 
@@ -182,3 +185,16 @@ def test_prune_finds_the_newest_step_without_nan_among_steps_that_were_never_sea
         for step in job.steps(5):
             state["w"] += np.nan if step == 2 else 1
     assert run("prune", tmp_path, "--last", "1", "--json")["kept"] == [2, 5]
+
+
+def test_steps_of_the_first_release_are_pruned_by_their_template(tmp_path):
+    with sk.Run(tmp_path, every=1, name="ckpt-{step}") as job:
+        list(job.steps(3))
+    for step in job.checkpoints:
+        contents = folders.read_manifest(locate(step.path), FolderManifest)
+        contents.run = StepRecord(step.step, step.epoch, step.step)
+        (step.path / "manifest.json").write_bytes(folders.encode(contents, locate(step.path)))
+    shutil.copytree(tmp_path / "ckpt-1", tmp_path / "mine")
+    assert "--name" in run("prune", tmp_path, "--last", "1")
+    assert run("prune", tmp_path, "--last", "1", "--name", "ckpt-{step}", "--json")["removed"] == [1, 2]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["ckpt-3", "mine"]

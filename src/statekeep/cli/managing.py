@@ -52,7 +52,15 @@ def prune(
         for step in removed:
             say(("would remove " if dry_run else "removed ", "red"), f"{step.place}: step {step.number}")
         for step in kept:
-            say(("kept ", "green"), f"{step.place}: step {step.number}{', which is a link or a copy' * step.is_users}")
+            say(("kept ", "green"), f"{step.place}: step {step.number}{_why_it_is_not_pruned(step)}")
+
+
+def _why_it_is_not_pruned(step: StoredStep) -> str:
+    if not step.is_users:
+        return ""
+    if step.record.folder is None and not step.place.is_link():
+        return ", which is a copy, unless the run had a name template: pass that as --name"
+    return ", which is a link or a copy"
 
 
 def _ranking(found: list[StoredStep], metric: str | None, mode: str | None) -> tuple[str, str]:
