@@ -1,15 +1,18 @@
 """Credentials come from where the store's own tools find them, and reach no error."""
 
 import base64
+import hashlib
+import http.server
 import json
 import sys
+import threading
 import traceback
 
 import pytest
 
 import statekeep as sk
 from statekeep.storage.bucket import client
-from support import module
+from support import module, python
 from support.servers import only_on_minio
 
 
@@ -62,6 +65,33 @@ def test_a_profile_can_name_a_credential_process(write_profile, url, server, pro
     (script := tmp_path / "keys.py").write_text(f"print({json.dumps(found)!r})")
     write_profile("training", f"credential_process = {sys.executable} {script}")
     assert_works(url, proxy)
+
+
+@only_on_minio
+def test_a_profile_can_name_an_sso_session(write_profile, url, server, proxy, monkeypatch, tmp_path):
+    """The token is where `aws sso login` leaves it. No SSO service runs locally, so a stand-in trades it for keys."""
+
+    class Portal(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            found = {"accessKeyId": server.access_key, "secretAccessKey": server.secret_key, "sessionToken": ""}
+            self.send_response(200 if self.headers["x-amz-sso_bearer_token"] == "token" else 401)
+            self.end_headers()
+            self.wfile.write(json.dumps({"roleCredentials": {**found, "expiration": 4_000_000_000_000}}).encode())
+
+    (cache := tmp_path / ".aws/sso/cache").mkdir(parents=True)
+    token = {"accessToken": "token", "expiresAt": "2099-01-01T00:00:00Z"}
+    (cache / f"{hashlib.sha1(b'work').hexdigest()}.json").write_text(json.dumps(token))
+    session = "[sso-session work]\nsso_start_url = http://127.0.0.1/\nsso_region = eu-north-1"
+    write_profile("training", f"sso_session = work\nsso_account_id = 1\nsso_role_name = role\n{session}")
+    with http.server.HTTPServer(("127.0.0.1", 0), Portal) as portal:
+        threading.Thread(target=portal.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HOME", str(tmp_path))  # botocore reads it on import, so the save needs a new process.
+        for service in ("SSO", "SSO_OIDC"):
+            monkeypatch.setenv(f"AWS_ENDPOINT_URL_{service}", f"http://127.0.0.1:{portal.server_port}")
+        code = "import sys, statekeep as sk; sk.save({'n': 1}, sys.argv[1]); print(sk.load(sys.argv[1]))"
+        assert python(code, f"{url}/a").stdout == "{'n': 1}\n"
+        portal.shutdown()
+    assert proxy.requests
 
 
 @only_on_minio
