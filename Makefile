@@ -18,7 +18,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 # These four need micromamba.
-tools: .tools/ready-2
+tools: .tools/ready
 
 test-frameworks: .venv/dev
 	tests/real_frameworks/build.sh $(FRAMEWORKS)
@@ -61,7 +61,7 @@ bench-all: bench
 
 # mpi4py stays out of .venv, where Lightning would start MPI in every process.
 # Raise the number when the list changes, so that an older .tools is built again.
-.tools/ready-2: | .venv/demo
+.tools/ready: Makefile | .venv/demo
 	rm -rf .tools
 	micromamba create -q -y -p "$(CURDIR)/.tools" -c conda-forge minio-server mpich nodejs rclone
 	PATH="$(CURDIR)/.tools/bin:$$PATH" npm install --silent --no-audit --no-fund --prefix .tools/azurite azurite@3.35.0

@@ -64,7 +64,9 @@ def test_inspect_shows_time_size_epoch_and_nan(tmp_path):
             state["w"][0] = [0, np.nan][epoch]
     lines = run("inspect", tmp_path).splitlines()[2:4]
     for line, step in zip(lines, job.checkpoints, strict=True):
-        assert line.split()[:6] == [str(step.step), str(step.epoch), *f"{step.time.astimezone():%F %T} 2 MB".split()]
+        number, epoch, date, time, size, unit = line.split()[:6]
+        assert (int(number), int(epoch), f"{date} {time}") == (step.step, step.epoch, f"{step.time.astimezone():%F %T}")
+        assert (round(float(size), 1), unit) == (2, "MB")  # The run's generators add a few kilobytes.
     assert ["NaN" in line for line in lines] == [False, True]
 
 
