@@ -11,6 +11,7 @@ import pytest
 import statekeep as sk
 from statekeep.runtime import threads
 from statekeep.storage.base import impatiently
+from statekeep.storage.bucket import client
 from statekeep.storage.locating import locate
 from support import assert_same
 from support.servers import only_on_minio
@@ -78,6 +79,34 @@ def test_a_save_and_a_load_ride_out_an_outage(url, proxy):
     faults.append(proxy.on("^GET .*/a ", lambda: proxy.go_down(0.5), skip=3))
     assert_same(sk.load(f"{url}/a"), state(1, LARGE))
     assert [fault.hits for fault in faults] == [1, 1]
+
+
+def test_a_save_is_still_trying_after_two_minutes(url, proxy, monkeypatch):
+    """The outage is real, and the pauses between the tries pass on a clock of the test's own."""
+    pauses = [1.0]
+
+    def pause(seconds):
+        pauses.append(seconds)
+        if sum(pauses) > 125:
+            proxy.come_back()
+
+    monkeypatch.setattr(client, "time", types.SimpleNamespace(monotonic=lambda: sum(pauses)))
+    monkeypatch.setattr(threads, "sleep", pause)
+    proxy.go_down()
+    sk.save(state(1), f"{url}/a/")
+    assert sum(pauses) > 125
+    assert_same(sk.load(f"{url}/a"), state(1))
+
+
+@only_on_minio
+def test_at_ten_megabits_no_part_runs_out_of_time(url, proxy):
+    """Six parts share the link, so each takes about 40 s, which is over obstore's own limit of 30."""
+    large = state(1, 6_200_000)
+    proxy.bytes_per_second = 10e6 / 8
+    sk.save(large, f"{url}/a")
+    proxy.bytes_per_second = None
+    assert sum(bool(re.match(PART, head)) for head in proxy.requests) == 6
+    assert_same(sk.load(f"{url}/a"), large)
 
 
 def test_a_run_rides_out_outages_in_saving_committing_and_pruning(url, proxy):
