@@ -14,7 +14,7 @@ from statekeep.native import folder as folders
 from statekeep.native.manifest import FolderManifest, StepRecord
 from statekeep.native.steps import StoredStep
 from statekeep.run.earlier_work import signs_of_earlier_work
-from statekeep.run.retention import Keep, ranked_first, to_prune
+from statekeep.run.retention import Keep, kept_by_comparison, to_prune
 from statekeep.storage.base import Lock, Path
 
 log = logging.getLogger("statekeep")
@@ -260,7 +260,7 @@ class History:
         """A step that the user has removed or replaced must not be kept in the place of one that is still there."""
         looked_at: set[StoredStep] = set()
         while unwanted := to_prune(self._keep, self._steps):
-            relied_on = [step for step in ranked_first(self._keep, self._steps) if step not in looked_at]
+            relied_on = [step for step in kept_by_comparison(self._keep, self._steps) if step not in looked_at]
             looked_at.update(relied_on)
             if not (gone := [step for step in relied_on if not _is_still_there(step)]):
                 break

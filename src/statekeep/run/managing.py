@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from statekeep.api.inspect import verify
@@ -60,17 +60,18 @@ def _search_for_nan(found: list[StoredStep]) -> None:
     """Mark, in memory, the steps that were never searched, back to the newest without NaN."""
 
     @functools.cache
-    def names(step: StoredStep) -> set[str]:
+    def with_nan(step: StoredStep) -> set[str]:
         with open_snapshot(step.place, verify=False) as stored:
             arrays = trees.arrays(steps.without_run(stored).tree)
             return set(names_with_nan({name: array for array, name in arrays.items()}))
 
+    def expected_in(step: StoredStep) -> Collection[str]:
+        """If the run never noted what began with a NaN, its oldest step is the nearest thing to its start."""
+        return with_nan(found[0]) if step.record.nan_at_start is None else step.record.nan_at_start
+
     for step in reversed(found):
         if step.record.has_nan is None:
-            at_start = step.record.nan_at_start
-            step.record.has_nan = bool(
-                names(step) and names(step) - (names(found[0]) if at_start is None else set(at_start))
-            )
+            step.record.has_nan = any(name not in expected_in(step) for name in with_nan(step))
         if not step.record.has_nan:
             return
 

@@ -47,7 +47,7 @@ class Keep:
             raise ValueError('Keep\'s best needs a metric to rank by, such as metric="val_loss".')
 
 
-def ranked_first(keep: Keep, steps: Sequence[StoredStep]) -> set[StoredStep]:
+def kept_by_comparison(keep: Keep, steps: Sequence[StoredStep]) -> set[StoredStep]:
     """The steps that survive for how they compare with the others. `steps` is oldest first, and not empty."""
     last_written = max(steps, key=lambda step: step.record.serial)  # Its number may have gone backwards.
     return {*steps[-(keep.last or 1) :], last_written, *_best(keep, steps), *_without_nan(steps, last_written)}
@@ -73,5 +73,5 @@ def _without_nan(steps: Sequence[StoredStep], last_written: StoredStep) -> Itera
 def to_prune(keep: Keep, steps: Sequence[StoredStep]) -> list[StoredStep]:
     if not steps or (keep.last is None and keep.best is None and keep.every is None):
         return []
-    kept = ranked_first(keep, steps)
+    kept = kept_by_comparison(keep, steps)
     return [step for step in steps if step not in kept and not (keep.every and step.number % keep.every == 0)]
