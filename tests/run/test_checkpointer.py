@@ -8,7 +8,6 @@ from statekeep.distributed.group import Group
 from statekeep.run.history import History
 from statekeep.run.record import Progress, RankRecord
 from statekeep.run.step_checkpointer import StepCheckpointer
-from statekeep.snapshot.selection import NameFilter
 from statekeep.storage.locating import locate
 
 
@@ -16,7 +15,7 @@ def test_a_checkpointer_saves_prunes_and_resumes_with_no_loops(tmp_path):
     def job(steps):
         state = {"w": np.zeros(2)}
         history = History(locate(tmp_path), "checkpoint-{step}", sk.Keep(last=2))
-        checkpointer = StepCheckpointer(history, state, Group(), name_filter=NameFilter())
+        checkpointer = StepCheckpointer(history, state, Group(), sk.Run(tmp_path)._settings)
         with contextlib.ExitStack() as resources:
             resumed = checkpointer.open("latest", resources)
             for step in range(resumed.progress.step if resumed else 0, steps):

@@ -10,6 +10,7 @@ from statekeep.adapters import table as adapters
 from statekeep.adapters.gradients import Gradients
 from statekeep.errors import warn
 from statekeep.run.loader import rest_of_pass
+from statekeep.run.observer import Moment, Observer
 from statekeep.run.passes import Passes, Start
 from statekeep.run.record import START, LoopAddress, Progress, RankRecord, Resumed
 from statekeep.run.replay import Phase, Replay
@@ -41,9 +42,10 @@ class Loops:
         gradients: Gradients,
         signals: StopSignals,
         resumed: Resumed | None,
+        observer: Observer,
     ) -> None:
         self._schedule, self._gradients = schedule, gradients
-        self._save_points = SavePoints(checkpointer, schedule, gradients, signals, resumed)
+        self._save_points = SavePoints(checkpointer, schedule, gradients, signals, resumed, observer)
         self._replay = Replay(checkpointer, schedule, gradients, resumed)
         self._passes = Passes(checkpointer.group, resumed.rank_record if resumed else None)
         self._progress = dataclasses.replace(resumed.progress, address=START) if resumed else Progress()
@@ -57,6 +59,10 @@ class Loops:
     @property
     def step(self) -> int:
         return self._progress.step
+
+    @property
+    def progress(self) -> Progress:
+        return self._progress
 
     @property
     def _where(self) -> _Where:
@@ -86,7 +92,7 @@ class Loops:
             yield from self._hand_out(progress.epoch)
             replay.arrive()
             self._finish_epoch()
-            self._save_point(must_save=progress.epoch >= count)
+            self._save_point(Moment.EPOCH_END, must_save=progress.epoch >= count)
 
     def steps(self, count: int) -> Iterator[int]:
         if self._enter_loop(count) and self.step < count:
@@ -110,7 +116,7 @@ class Loops:
             if start is not Start.AFTER_PASS:
                 yield from one_pass(start)
             if not self._depth and progress.step > before:  # An outermost loop leaves a final checkpoint.
-                self._save_point(must_save=True)
+                self._save_point(Moment.PASS_END, must_save=True)
             return
         while (before := progress.step) < until:
             yield from one_pass(start)
@@ -136,13 +142,13 @@ class Loops:
         return True
 
     def _items(self, items: Iterable[T], until: int | None) -> Iterator[T]:
-        self._save_point()
+        self._save_point(Moment.LOOP_START)
         for item in items:
             self._item_is_unfinished = True
             yield from self._hand_out(item)
             self._finish_item()
             has_ended = until is not None and self.step >= until
-            self._save_point(must_save=has_ended and not self._depth)
+            self._save_point(Moment.ITEM_END, must_save=has_ended and not self._depth)
             if has_ended:
                 return
 
@@ -167,8 +173,8 @@ class Loops:
 
     # Saving.
 
-    def _save_point(self, *, must_save: bool = False) -> None:
-        self._save_points.reach(self._progress, self._rank_record, must_save=must_save)
+    def _save_point(self, moment: Moment, *, must_save: bool = False) -> None:
+        self._save_points.reach(self._progress, moment, self._rank_record, must_save=must_save)
 
     def _rank_record(self) -> RankRecord:
         return RankRecord(
@@ -197,7 +203,7 @@ class Loops:
         self._schedule.request(metrics)
         if where in (_Where.OUTSIDE, _Where.LEFT_ITEM) and self._replay.phase is not Phase.REPLAYING:
             self._replay.go_live()
-            self._save_point(must_save=True)
+            self._save_point(Moment.HAND_SAVE, must_save=True)
 
     def leave(self) -> int:
         """Save what the program has reported since the last save. Returns the signal that any rank has got, or 0."""

@@ -1,14 +1,12 @@
 """`Run`: the public face of a checkpointer and the loops above it."""
 
 import contextlib
-import functools
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from statekeep.adapters import table as adapters
-from statekeep.api import options
 from statekeep.distributed.group import Group
 from statekeep.distributed.transports.table import default_group
 from statekeep.errors import printable, warn
@@ -19,9 +17,12 @@ from statekeep.run import following
 from statekeep.run.history import History, check_template
 from statekeep.run.loops import Loops
 from statekeep.run.nan_alarm import OnNan, check_on_nan
+from statekeep.run.observer import RunView
+from statekeep.run.probe import observer_for_this_process
 from statekeep.run.record import Resumed
 from statekeep.run.retention import Keep
 from statekeep.run.schedule import Schedule, check_interval
+from statekeep.run.settings import Settings
 from statekeep.run.signals.catching import StopSignals
 from statekeep.run.step import Step, public_step
 from statekeep.run.step_checkpointer import StepCheckpointer
@@ -111,21 +112,27 @@ class Run:
         check_template(name)
         if not isinstance(resume, int) and resume not in ("latest", "best"):
             raise ValueError(f'resume must be "latest", "best", a step or False, not {resume!r}.')
-        self._folder = as_path(locate(folder), "A run")
         self._state = {} if state is None else state
-        self._every, self._keep, self._name = every, keep or Keep(), name
-        self._resume = "latest" if resume is True else resume
-        self._signals = StopSignals(signals)
-        self._group, self._writers, self._timeout = group, writers, timeout
-        self._make_checkpointer = functools.partial(
-            StepCheckpointer,
-            name_filter=NameFilter(exclude=exclude),
+        settings = Settings(
+            folder=as_path(locate(folder), "A run"),
+            every=every,
+            keep=keep or Keep(),
+            resume="latest" if resume is True else resume,
+            name=name,
             background=background,
+            signals=tuple(signals),
+            name_filter=NameFilter(exclude=exclude),
             compression=compression,
             link_unchanged=link_unchanged,
+            group=group,
+            writers=writers,
+            timeout=timeout,
             on_nan=on_nan,
             on_save=on_save,
         )
+        self._observer = observer_for_this_process()
+        self._settings = self._observer.adjust(settings)
+        self._signals = StopSignals(self._settings.signals)
         self._parts: _Parts | None = None
         """They stay after leaving, so that `step` does."""
         self._resources: contextlib.ExitStack | None = None
@@ -134,20 +141,21 @@ class Run:
     def __enter__(self) -> "Run":
         if self._resources is not None:
             raise RuntimeError("This run has been entered already.")
-        given = default_group() if self._group is None else self._group
-        group = Group.of(None if given is False else given, self._timeout)
-        history = History(self._folder, self._name, self._keep)
-        checkpointer = self._make_checkpointer(
-            history, self._state, group, writers=options.writer_ranks(self._writers, group)
-        )
+        settings = self._settings
+        given = default_group() if settings.group is None else settings.group
+        group = Group.of(None if given is False else given, settings.timeout)
+        history = History(settings.folder, settings.name, settings.keep)
+        checkpointer = StepCheckpointer(history, self._state, group, settings)
         with contextlib.ExitStack() as resources:
             resources.enter_context(self._signals.catching())
-            resumed = checkpointer.open(self._resume, resources)
+            resumed = checkpointer.open(settings.resume, resources)
             if resumed is not None and group.rank == 0:
                 _warn_if_inexact(resumed, group)
             gradients = adapters.watch_gradients(lambda: stateful_objects(self._state))
             resources.callback(gradients.close)
-            loops = Loops(checkpointer, Schedule(self._every), gradients, self._signals, resumed)
+            loops = Loops(checkpointer, Schedule(settings.every), gradients, self._signals, resumed, self._observer)
+            step = resumed.progress.step if resumed else None
+            self._observer.note_entered(RunView(group, step, checkpointer.entry_fingerprints, checkpointer.wait))
             self._parts, self._resources = _Parts(history, checkpointer, loops), resources.pop_all()
         return self
 
@@ -161,6 +169,7 @@ class Run:
                 stop_signal = parts.loops.leave()
         finally:
             self._resources = None
+            self._observer.note_leaving(parts.loops.progress, error)
         parts.loops.warn_if_never_resumed()
         parts.history.warn_if_metric_is_unreported()
         if received := stop_signal or self._signals.received:
@@ -317,12 +326,12 @@ class Run:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds is not None and not seconds >= 0:
             raise ValueError(f"timeout must be a number of seconds from 0 up, not {timeout!r}.")
-        return following.follow(self._folder, self._name, seconds)
+        return following.follow(self._settings.folder, self._settings.name, seconds)
 
     def _stored_steps(self) -> list[StoredStep]:
         if self._parts is not None:
             self._parts.checkpointer.wait_without_raising()
-        return stored_steps.scan(self._folder, self._name).steps
+        return stored_steps.scan(self._settings.folder, self._settings.name).steps
 
     @property
     def checkpoints(self) -> list[Step]:
@@ -337,7 +346,7 @@ class Run:
     @property
     def best(self) -> Step | None:
         """The best step by `keep`'s metric, or else by the one that the steps record. None if no step has it."""
-        ranked = stored_steps.ranked(self._stored_steps(), self._keep.metric, self._keep.mode)
+        ranked = stored_steps.ranked(self._stored_steps(), self._settings.keep.metric, self._settings.keep.mode)
         return public_step(ranked[0]) if ranked else None
 
 

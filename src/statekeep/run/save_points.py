@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from statekeep.adapters.gradients import Gradients
 from statekeep.errors import warn
+from statekeep.run.observer import Moment, Observer
 from statekeep.run.record import Progress, RankRecord, Resumed
 from statekeep.run.schedule import Schedule
 from statekeep.run.signals.catching import StopSignals
@@ -23,28 +24,36 @@ class SavePoints:
         gradients: Gradients,
         signals: StopSignals,
         resumed: Resumed | None,
+        observer: Observer,
     ) -> None:
+        self._observer = observer
         self._checkpointer, self._group = checkpointer, checkpointer.group
         self._schedule, self._gradients, self._signals = schedule, gradients, signals
         self._last_saved = resumed.progress if resumed else None
         self._postponed = 0
         """At how many save points a save that is due has waited for pending gradients."""
 
-    def reach(self, progress: Progress, rank_record: Callable[[], RankRecord], *, must_save: bool = False) -> None:
+    def reach(
+        self, progress: Progress, moment: Moment, rank_record: Callable[[], RankRecord], *, must_save: bool = False
+    ) -> None:
         """Save if that is due and possible, and exit if a signal has come."""
         self._gradients.end_item()
+        if self._observer.before_save_point(progress, moment):
+            self._schedule.request({})
         is_due, signal, has_failed = self._group.maximum(
             self._schedule.is_due(), self._signals.received or 0, self._checkpointer.has_failed()
         )
         if has_failed:
             self._checkpointer.wait()
         self._checkpointer.announce()
-        if (is_due or signal or must_save) and self._gradients_allow_saving(must_save):
+        saves = bool(is_due or signal or must_save) and self._gradients_allow_saving(must_save)
+        if saves:
             self._save(progress, rank_record)
             if signal:
                 self._checkpointer.wait()
                 self._signals.note_saved()
                 raise SystemExit(128 + signal)
+        self._observer.after_save_point(progress, moment, has_saved=saves)
         self._gradients.begin_item()
 
     def agree_on_leaving(self, wants_save: bool) -> tuple[bool, int]:

@@ -5,7 +5,7 @@ import functools
 import glob
 import time
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from statekeep.adapters import table as adapters
 from statekeep.adapters.registered import PerRank
@@ -27,10 +27,12 @@ from statekeep.objects.build import Builder
 from statekeep.objects.capture import capture
 from statekeep.objects.match import Match, match
 from statekeep.run.checkpointer import Checkpointer
+from statekeep.run.fingerprints import fingerprints_of
 from statekeep.run.history import Candidates, History, NextSave, log
-from statekeep.run.nan_alarm import NanAlarm, OnNan
+from statekeep.run.nan_alarm import NanAlarm
 from statekeep.run.record import Progress, RankRecord, Resumed
-from statekeep.run.step import Step, public_step
+from statekeep.run.settings import Settings
+from statekeep.run.step import public_step
 from statekeep.runtime import threads
 from statekeep.snapshot import selection
 from statekeep.snapshot import tree as trees
@@ -44,27 +46,15 @@ from statekeep.storage.base import Path
 class StepCheckpointer(Checkpointer):
     """Saves `state` as a step, resumes it from one, and has `history` prune the rest."""
 
-    def __init__(
-        self,
-        history: History,
-        state: object,
-        group: Group,
-        *,
-        name_filter: NameFilter,
-        writers: Collection[int] | None = None,
-        background: bool = True,
-        compression: bool = False,
-        link_unchanged: bool = False,
-        on_nan: OnNan = "warn",
-        on_save: Callable[[Step], object] | None = None,
-    ) -> None:
-        super().__init__(background=background, compression=compression)
-        if background:
+    def __init__(self, history: History, state: object, group: Group, settings: Settings) -> None:
+        super().__init__(background=settings.background, compression=settings.compression)
+        self._writers = options.writer_ranks(settings.writers, group)
+        if settings.background:
             group.check_background_saves()
         self.group = group
-        self._history, self._state, self._name_filter = history, state, name_filter
-        self._writers, self._link_unchanged, self._on_save = writers, link_unchanged, on_save
-        self._nan_alarm = NanAlarm(on_nan, is_leader=group.rank == 0)
+        self._history, self._state, self._name_filter = history, state, settings.name_filter
+        self._link_unchanged, self._on_save = settings.link_unchanged, settings.on_save
+        self._nan_alarm = NanAlarm(settings.on_nan, is_leader=group.rank == 0)
         self._unannounced: StoredStep | None = None
         self._known_arrays: set[str] = set()
         """The names of the arrays that this rank has had so far."""
@@ -251,6 +241,9 @@ class StepCheckpointer(Checkpointer):
             return Resumed(name, progress, rank_record, len(by_rank), report.cast)
 
         return read_with(self._history.folder / name, group, read)
+
+    def entry_fingerprints(self) -> dict[str, int]:
+        return fingerprints_of(selection.for_rank(self._capture(), self.group.rank).tree)
 
     def fingerprints(self) -> dict[str, int]:
         """For each top-level key of the state, a number that changes whenever anything under it does."""

@@ -1,0 +1,32 @@
+"""Tell which entries of a state have changed, without keeping a copy."""
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from statekeep.native import tree_json
+from statekeep.native.hashing import content_hashes
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.tree import Node
+
+
+def fingerprints_of(tree: Node) -> dict[str, int]:
+    """A hash of each entry, by name, which is the same in any process. Of an array it covers this process's pieces."""
+    parts = {array: _held_parts(array) for array in trees.arrays(tree)}
+    hashes = iter(content_hashes(part for held in parts.values() for part in held))
+    by_array = {
+        array: xxh3_64_intdigest(b"".join([f"{array.dtype}{array.shape}".encode(), *(next(hashes) for _ in held)]))
+        for array, held in parts.items()
+    }
+    return {
+        name: by_array[leaf]
+        if type(leaf) is Array
+        else xxh3_64_intdigest(msgspec.json.encode(tree_json.encode(leaf, id)))
+        for name, leaf in trees.leaves(tree).items()
+    }
+
+
+def _held_parts(array: Array) -> list[Array]:
+    if len(array.pieces) == 1:
+        return [array.local_part()]
+    return [Array(array.dtype, array.shape, (piece,)).local_part() for piece in array.pieces]

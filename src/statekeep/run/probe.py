@@ -1,0 +1,7 @@
+"""The drill's part inside the program that is drilled."""
+
+from statekeep.run.observer import Observer
+
+
+def observer_for_this_process() -> Observer:
+    return Observer()
