@@ -7,6 +7,7 @@ from typing import NamedTuple
 from statekeep.distributed.group import Group
 from statekeep.run.record import Progress
 from statekeep.run.settings import Settings
+from statekeep.storage.base import Path
 
 
 class Moment(enum.Enum):
@@ -36,6 +37,10 @@ class Observer:
     def adjust(self, settings: Settings) -> Settings:
         """Called when the run is constructed."""
         return settings
+
+    def folder_to_read(self, folder: Path) -> Path:
+        """Where `checkpoints`, `best` and `follow` look. `folder` is the one in the adjusted settings."""
+        return folder
 
     def note_entered(self, run: RunView) -> None:
         """The run has resumed, if it had a step."""

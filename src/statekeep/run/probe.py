@@ -3,5 +3,5 @@
 from statekeep.run.observer import Observer
 
 
-def observer_for_this_process() -> Observer:
+def observer_for_this_process(*, has_state: bool = True) -> Observer:
     return Observer()

@@ -130,7 +130,7 @@ class Run:
             on_nan=on_nan,
             on_save=on_save,
         )
-        self._observer = observer_for_this_process()
+        self._observer = observer_for_this_process(has_state=state is not None)
         self._settings = self._observer.adjust(settings)
         self._signals = StopSignals(self._settings.signals)
         self._parts: _Parts | None = None
@@ -326,12 +326,12 @@ class Run:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds is not None and not seconds >= 0:
             raise ValueError(f"timeout must be a number of seconds from 0 up, not {timeout!r}.")
-        return following.follow(self._settings.folder, self._settings.name, seconds)
+        return following.follow(self._observer.folder_to_read(self._settings.folder), self._settings.name, seconds)
 
     def _stored_steps(self) -> list[StoredStep]:
         if self._parts is not None:
             self._parts.checkpointer.wait_without_raising()
-        return stored_steps.scan(self._settings.folder, self._settings.name).steps
+        return stored_steps.scan(self._observer.folder_to_read(self._settings.folder), self._settings.name).steps
 
     @property
     def checkpoints(self) -> list[Step]:
