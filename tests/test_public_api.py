@@ -111,6 +111,7 @@ def test_the_commands_flags():
         "average": "sources dest --weights --root --overwrite --json --key-file",
         "prune": "run --last --best --every --dry-run --metric --mode --name --json",
         "copy": "source dest --step --json",
+        "drill": "command --steps --stops --json",
     }
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import statekeep as sk
-from statekeep.cli import managing, reading, writing
+from statekeep.cli import drilling, managing, reading, writing
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -22,7 +22,7 @@ def _statekeep(
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Inspect, verify, compare and convert the checkpoints of any framework, and manage a run's folder.
+    """Inspect, verify, compare and convert the checkpoints of any framework, manage a run's folder, and drill a script.
 
     Exits with 0 for success, 1 for damage or a difference, and 2 for a wrong call or an unreadable file.
     """
@@ -38,3 +38,4 @@ for _command in (
     managing.copy,
 ):
     app.command()(_command)
+app.command(context_settings={"allow_interspersed_args": False})(drilling.drill)
