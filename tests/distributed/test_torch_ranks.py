@@ -1,18 +1,19 @@
-import multiprocessing
 import re
 import signal
 
 import pytest
 
 import statekeep as sk
-from support import SUPPORT, module, python, raw_bytes
+from support import SUPPORT, forking, module, python, raw_bytes
 from support.servers import free_port, torchrun
 
 module("torch")
 
 
-def job(ranks, *args, check=True):
-    done = torchrun(ranks, SUPPORT / "torch_jobs.py", *args, capture_output=True)
+def job(ranks, *args, check=True, fresh=False):
+    """With `fresh`, each rank is a new interpreter, with its own hash seed and an ordinary exit. That takes seconds."""
+    command = ranks, SUPPORT / "torch_jobs.py", *args
+    done = torchrun(*command, capture_output=True) if fresh else forking.torchrun(*command)
     assert (done.returncode == 0) == check, done.stdout + done.stderr
     return done.stdout
 
@@ -21,18 +22,15 @@ def unwatched(ranks, *args):
     """The ranks' exit codes, with no launcher to stop the others when one dies."""
     from support import torch_jobs
 
-    context, port = multiprocessing.get_context("forkserver"), free_port()
-    context.set_forkserver_preload(["support.torch_jobs", "support.training", "torch._dynamo"])
-    processes = [context.Process(target=torch_jobs.spawned, args=(rank, ranks, port, *args)) for rank in range(ranks)]
-    for process in processes:
-        process.start()
+    port = free_port()
+    processes = [forking.start(torch_jobs.spawned, rank, ranks, port, *args) for rank in range(ranks)]
     for process in processes:
         process.join()
     return [process.exitcode for process in processes]
 
 
 def test_tensors_stay_exact_through_any_world_size_and_layout(tmp_path):
-    job(2, "reshard", tmp_path, "new", "tensor", "ddp", "meta")
+    job(2, "reshard", tmp_path, "new", "tensor", "ddp", "meta", fresh=True)
     job(3, "reshard", tmp_path, "tensor2", "fsdp")
     job(1, "reshard", tmp_path, "fsdp3", "plain")
     job(4, "reshard", tmp_path, "plain1", "2d", "hybrid")
@@ -48,7 +46,7 @@ print(sk.verify(f"{folder}/2d4").nbytes, sk.open(f"{folder}/fsdp3")["model/0.wei
 
 
 def test_who_writes_and_reads_what_and_who_is_blamed(tmp_path):
-    job(2, "rules", tmp_path)
+    job(2, "rules", tmp_path, fresh=True)
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "ddp"])
@@ -58,7 +56,7 @@ def test_a_job_resumes_bit_identical_and_its_ranks_agree(layout, tmp_path):
     job(2, "train", tmp_path / "broken", layout, "SIGKILL 1 3", check=False)
     assert unwatched(2, "train", tmp_path / "broken", layout, "SIGTERM 1 8") == [128 + signal.SIGTERM] * 2
     assert sk.Run(tmp_path / "broken").latest.step == 10
-    started = job(2, "train", tmp_path / "broken", layout, "", "step_00000010")
+    started = job(2, "train", tmp_path / "broken", layout, "", "step_00000010", fresh=True)
     assert re.findall(r"starts at (\d+)", started) == ["8", "8"]
     for rank in range(2):
         assert raw_bytes.read(tmp_path / f"whole.rank{rank}") == raw_bytes.read(tmp_path / f"broken.rank{rank}")

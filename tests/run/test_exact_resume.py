@@ -33,11 +33,25 @@ def label(setup):
     return "-".join(f"{key}={value}" for key, value in vars(setup).items() if value != getattr(Setup, key)) or "plain"
 
 
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """Gives the moments and the final bytes of a setup's unbroken run, which is made once."""
+    made = {}
+
+    def unbroken(setup):
+        if label(setup) not in made:
+            status, moments = launch(folder := tmp_path_factory.mktemp("unbroken") / "whole", setup)
+            assert status == 0
+            made[label(setup)] = moments, raw_bytes.read(folder)
+        return made[label(setup)]
+
+    return unbroken
+
+
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "term"])
 @pytest.mark.parametrize("setup", SETUPS, ids=label)
-def test_a_run_stopped_again_and_again_ends_bit_identical(setup, stop, tmp_path):
-    status, moments = launch(tmp_path / "whole", setup)
-    assert status == 0
+def test_a_run_stopped_again_and_again_ends_bit_identical(setup, stop, unbroken, tmp_path):
+    moments, whole = unbroken(setup)
     stops = [
         m
         for m in moments
@@ -53,7 +67,7 @@ def test_a_run_stopped_again_and_again_ends_bit_identical(setup, stop, tmp_path)
     status, seen = launch(tmp_path / "broken", setup)
     assert status == 0
     assert stopped >= 2
-    assert raw_bytes.read(tmp_path / "whole") == raw_bytes.read(tmp_path / "broken")
+    assert whole == raw_bytes.read(tmp_path / "broken")
     steps = [moment for moment in reached + seen if moment.startswith("step")]
     if stop == signal.SIGTERM:
         assert steps == [moment for moment in moments if moment.startswith("step")]
@@ -65,12 +79,12 @@ def test_a_run_stopped_again_and_again_ends_bit_identical(setup, stop, tmp_path)
 
 
 @pytest.mark.parametrize("moment", [*(f"step {step}" for step in range(15)), "validation 2.1"])
-def test_a_kill_at_any_step_ends_bit_identical(moment, tmp_path):
+def test_a_kill_at_any_step_ends_bit_identical(moment, unbroken, tmp_path):
     setup = Setup(accumulate=2, scaler=True, background=False)
-    assert launch(tmp_path / "whole", setup)[0] == 0
+    _, whole = unbroken(setup)
     assert launch(tmp_path / "broken", setup, moment)[0] == -signal.SIGKILL
     assert launch(tmp_path / "broken", setup)[0] == 0
-    assert raw_bytes.read(tmp_path / "whole") == raw_bytes.read(tmp_path / "broken")
+    assert whole == raw_bytes.read(tmp_path / "broken")
 
 
 def test_slurms_signal_stops_at_the_end_of_the_accumulation_and_the_worker_count_may_change(tmp_path):

@@ -127,11 +127,14 @@ def only_on_minio(test):
     return pytest.mark.parametrize("server", ["minio"], indirect=True)(pytest.mark.xdist_group("minio")(test))
 
 
+def torchrun_options(ranks):
+    return [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+
+
 def torchrun(ranks, script, *args, **options):
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", *torchrun_options(ranks)]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run([*launcher, *address, script, *map(str, args)], env=environment, text=True, **options)
+    return subprocess.run([*launcher, script, *map(str, args)], env=environment, text=True, **options)
 
 
 def mpiexec(ranks, script, *args, **options):

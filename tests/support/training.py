@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import statekeep as sk
-from support import raw_bytes
+from support import forking, raw_bytes
 
 EPOCHS, BATCHES = 3, 5
 
@@ -138,11 +138,8 @@ def train(folder, setup, stop_at, stop_signal):
 
 def launch(folder, setup, stop_at=None, stop_signal=signal.SIGKILL):
     """Run `train` in a new process. Returns its exit code and the moments that it reached."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "support.torch_jobs", "torch._dynamo"])
     log = folder.with_suffix(".moments")
     log.write_text("")
-    process = context.Process(target=train, args=(folder, setup, stop_at, stop_signal))
-    process.start()
+    process = forking.start(train, folder, setup, stop_at, stop_signal)
     process.join()
     return process.exitcode, log.read_text().splitlines()
