@@ -3,13 +3,14 @@ BIN := .venv/bin
 FRAMEWORKS ?= mindspore chainer dragon singa opencv caffe
 BENCHMARKS := average small_tensors stall training compression linking scale foreign ranks bucket planning
 
-.PHONY: demo test lint test-frameworks test-packaging test-oldest tools fuzz faults bench bench-all
+.PHONY: demo test lint test-frameworks framework-envs test-packaging test-oldest tools fuzz faults bench bench-all
 
 demo: .venv/demo
 	$(BIN)/python examples/demo.py
 
+# Three workers keep two cores busy, since many tests wait for a lease, a slow link or a lost rank.
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 lint: .venv/dev
 	$(BIN)/ruff check
@@ -17,19 +18,21 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# These four need micromamba.
+# These five need micromamba.
 tools: .tools/ready
 
-test-frameworks: .venv/dev
+framework-envs:
 	tests/real_frameworks/build.sh $(FRAMEWORKS)
+
+test-frameworks: .venv/dev framework-envs
 	FRAMEWORKS="$(FRAMEWORKS)" $(BIN)/pytest -n 2 tests/real_frameworks
 
 test-packaging: .venv/dev
 	tests/packaging/run.sh
 
 test-oldest: .envs/oldest/.ready
-	.envs/oldest/bin/python -m pytest -q -n 2 tests/adapters tests/integrations tests/run \
-		tests/distributed/test_torch_ranks.py tests/formats/test_writing.py
+	.envs/oldest/bin/python -m pytest -q -n 3 tests/distributed/test_torch_ranks.py tests/run \
+		tests/integrations tests/adapters tests/formats/test_writing.py
 
 fuzz: .venv/dev
 	PYTHONPATH=tests $(BIN)/python tests/support/fuzz.py 0 200000
@@ -56,7 +59,7 @@ bench-all: bench
 .envs/oldest/.ready: tests/oldest/requirements.txt pyproject.toml
 	rm -rf .envs/oldest
 	micromamba create -q -y -p "$(CURDIR)/.envs/oldest" -c conda-forge python=3.10 pip numpy=2.2.6 'pytorch=2.6.0=cpu_generic*'
-	.envs/oldest/bin/python -m pip install -q -e '.[hdf5]' -r $<
+	.envs/oldest/bin/python -m pip install -q --no-compile -e '.[hdf5]' -r $<
 	touch $@
 
 # mpi4py stays out of .venv, where Lightning would start MPI in every process.
