@@ -13,7 +13,7 @@ from statekeep.cli import output
 from statekeep.cli.arguments import Json
 from statekeep.cli.output import counted, say
 from statekeep.drill import driver
-from statekeep.drill.report import DrillError, Finding, Report
+from statekeep.drill.report import DrillError, Finding, Interrupted, Report
 
 _ENTRIES_SHOWN = 12
 _LINES_SHOWN = 100
@@ -28,14 +28,15 @@ def drill(
     """Test that a training script resumes exactly. Its runs go to a scratch folder, and are stopped and compared."""
     with output.reporting(as_json):
         try:
-            with _exiting_on_signals(), _progress(steps) as progress:
+            with _interruptible(), _progress(steps) as progress:
                 report = driver.drill(command, steps, stops, progress)
         except DrillError as error:
-            if as_json:
-                output.print_json({**output.error_facts(error), "output": error.output})
-            _show_output(error.output)
-            output.say_lines(("error: ", "bold red"), error, stderr=True)
+            _show_error(error, as_json)
             raise typer.Exit(output.CANNOT) from None
+        except Interrupted as interruption:
+            name = signal.Signals(interruption.signal).name
+            _show_error(DrillError(f"The drill was ended by {name}.", interruption.output), as_json)
+            raise typer.Exit(128 + interruption.signal) from None
         if as_json:
             output.print_json(_facts(report))
         else:
@@ -44,14 +45,14 @@ def drill(
 
 
 @contextlib.contextmanager
-def _exiting_on_signals() -> Iterator[None]:
+def _interruptible() -> Iterator[None]:
     """The first signal unwinds the drill, and later ones cannot cut its cleaning up short."""
     earlier: dict[int, Any] = {}
 
     def leave(number: int, _frame: object) -> None:
         for each in earlier:
             signal.signal(each, signal.SIG_IGN)
-        raise SystemExit(128 + number)
+        raise Interrupted(number)
 
     try:
         if threading.current_thread() is threading.main_thread():
@@ -129,6 +130,13 @@ def _show_finding(finding: Finding, *, has_ranks: bool) -> None:
     say(("The likely fix:", "bold"))
     for line in finding.fix.split("\n"):
         say(f"  {line}")
+
+
+def _show_error(error: DrillError, as_json: bool) -> None:
+    if as_json:
+        output.print_json({**output.error_facts(error), "output": error.output})
+    _show_output(error.output)
+    output.say_lines(("error: ", "bold red"), error, stderr=True)
 
 
 def _show_output(text: str) -> None:

@@ -1,7 +1,6 @@
 """The likely fix for what a drill has found."""
 
 from statekeep.drill.compare import Difference
-from statekeep.drill.stops import Place
 from statekeep.errors import printable
 
 _SEEDING = {
@@ -62,12 +61,12 @@ def _calls(generators: list[str]) -> str:
     return ", ".join(dict.fromkeys(_SEEDING.get(name, f"the seed function of {name}") for name in generators))
 
 
-def for_resuming(difference: Difference, place: Place | None, warnings: list[str]) -> str:
-    """`place` is that of the stop before the difference, and `warnings` are those that only resumed launches gave."""
-    return "\n".join([*(f"The resumed run warned: {warning}" for warning in warnings), *_causes(difference, place)])
+def for_resuming(difference: Difference, warnings: list[str]) -> str:
+    """`warnings` are those that only resumed launches gave."""
+    return "\n".join([*(f"The resumed run warned: {warning}" for warning in warnings), *_causes(difference)])
 
 
-def _causes(difference: Difference, place: Place | None) -> list[str]:
+def _causes(difference: Difference) -> list[str]:
     unbroken, trace, found = difference.unbroken, difference.trace, difference.found
     if trace.loops_in_other_thread:
         return [_THREAD]
@@ -84,6 +83,6 @@ def _causes(difference: Difference, place: Place | None) -> list[str]:
     if has_own_epochs and difference.has_ended_early:
         return [_SKIPPED]
     causes = [_DATA, _OUTSIDE] if difference.is_out_of_step else [_OUTSIDE, _DATA]
-    if place is not Place.MID_EPOCH or found.epoch or found.passes > 1:
+    if any(sample.epoch or sample.passes > 1 for sample in unbroken.samples if sample.step <= trace.first_step):
         causes.append(_HOOK)
     return [*causes, _SKIPPED] if has_own_epochs else causes

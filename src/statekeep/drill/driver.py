@@ -44,6 +44,12 @@ class _Launcher:
         result = self.again(purpose, stop)
         if result.failure:
             raise DrillError(f"The command {result.failure}.", str(result.output))
+        if self.first and len(result.traces) != len(self.first.traces):
+            raise DrillError(
+                f"{len(result.traces)} processes entered a run, and {len(self.first.traces)} in the first launch. "
+                "Drill jobs that do not wait for each other one at a time.",
+                str(result.output),
+            )
         return result
 
     def again(self, purpose: str, stop: Stop | None) -> Launch:
@@ -138,7 +144,7 @@ class _Drill:
         if difference := compare.first_difference(self._first.traces, after.traces):
             warnings = [warning for warning in after.output.warnings if warning not in self._first.output.warnings]
             message = f"After {resume}, the run differs from an unbroken one {_where(difference)}."
-            fix = advice.for_resuming(difference, resume.place, warnings)
+            fix = advice.for_resuming(difference, warnings)
             return Finding("resume", difference.step, difference.entries, difference.ranks, message, fix, output)
         if after.failure:
             step = min(trace.last_step for trace in after.traces) + 1
@@ -166,7 +172,7 @@ class _Drill:
 
 _WHY_STOPS_FAIL = (
     "A save waits while gradients are pending, for up to 200 steps, so raise --steps. Or the program has a signal "
-    "handler of its own in place of the run's."
+    "handler of its own in place of the run's, or calls run.save at other steps once it has resumed."
 )
 
 

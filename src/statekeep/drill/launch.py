@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from statekeep.drill.report import Interrupted
 from statekeep.drill.trace import Trace
 from statekeep.run.probe_messages import VARIABLE, Entered, Event, Failed, Orders
 
@@ -90,6 +91,9 @@ def launch(
                 result.failure = events.failure()
                 if not (result.failure or events.have_all_halted(processes)):
                     result.failure = _how_it_ended(status, events.traces, timeout, time.monotonic() > deadline)
+        except Interrupted as interruption:
+            interruption.output = str(result.output)
+            raise
         finally:
             with contextlib.suppress(BrokenPipeError):
                 keeper.stdin.write(b"x")

@@ -16,6 +16,15 @@ class DrillError(CheckpointError):
         """The end of what the command printed."""
 
 
+class Interrupted(BaseException):
+    """The drill itself has had a signal."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+        self.output = ""
+        """The end of what the launch under way had printed."""
+
+
 @dataclasses.dataclass
 class Resume:
     """A stop that happened, and the launch after it."""
