@@ -12,7 +12,7 @@ import pytest
 import statekeep as sk
 from support import SUPPORT, module, needs
 from support.command import run
-from support.servers import free_port
+from support.servers import free_port, torchrun_options
 
 SCRIPTS = SUPPORT / "drill_scripts.py"
 
@@ -25,7 +25,6 @@ def work(tmp_path, monkeypatch):
     temporary.mkdir()
     monkeypatch.chdir(work)
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Compiling would take most of each launch.
     yield work
     wait_until(lambda: not list(temporary.glob("statekeep-drill-*")))
 
@@ -110,9 +109,9 @@ def test_pytorch_with_workers_is_stopped_only_after_an_update():
 def test_two_ranks_under_torchrun(monkeypatch):
     module("torch")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    shown = run("drill", "--stops", 1, "--steps", 12, "--", *torchrun, *address, SUPPORT / "drill_ranks.py")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *torchrun_options(2), "--max-restarts=1"]
+    forking = ["--start-method=fork", "--run-path"]  # This spares each rank the import of PyTorch.
+    shown = run("drill", "--stops", 1, "--steps", 12, "--", *torchrun, *forking, SUPPORT / "drill_ranks.py")
     assert "Bit-identical for 12 steps on 2 ranks, through 1 stop." in shown
 
 

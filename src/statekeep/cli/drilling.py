@@ -20,7 +20,9 @@ _LINES_SHOWN = 100
 
 
 def drill(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What starts the training.")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="COMMAND", help="What starts the training. Put -- before it.")
+    ],
     steps: Annotated[int, typer.Option(min=2, metavar="N", help="End each launch after this many steps.")] = 50,
     stops: Annotated[int, typer.Option(min=1, metavar="K", help="Stop and resume at this many points.")] = 5,
     as_json: Json = False,

@@ -20,7 +20,7 @@ _OUTSIDE = (
 )
 _DATA = (
     "If the batches differ: give run.batches the loader itself, with no prefetcher around it and no iterator shared "
-    "between loops, and give a dataset or sampler that has state of its own state_dict and load_state_dict."
+    "between loops, and let a dataset or sampler keep no generator or other state of its own."
 )
 _HOOK = (
     "A hook, a frozen layer or another change made in a finished epoch is not made again. Make it whenever it is due, "
