@@ -152,7 +152,7 @@ def test_nondeterminism_is_told_from_a_bad_resume(script, step, advice):
 
 @pytest.mark.parametrize(
     ("script", "key", "text"),
-    [("key_added_while_training", "output", "MismatchError"), ("folder_named_by_the_clock", "fix", "same folder")],
+    [("has_more_state_on_resuming", "output", "MismatchError"), ("folder_named_by_the_clock", "fix", "same folder")],
 )
 def test_a_launch_that_cannot_resume_is_a_finding(script, key, text):
     report = drill(script, status=1)

@@ -168,10 +168,13 @@ def own_epochs_that_skip():
             state["epoch"] += 1
 
 
-def key_added_while_training():
-    with sk.Run("real", state) as run:
+def has_more_state_on_resuming():
+    run = sk.Run("real", state)
+    if run.checkpoints:
+        state["extra"] = np.zeros(2)
+    with run:
         for step in run.steps(20):
-            state["last"] = step
+            train(step)
 
 
 def folder_named_by_the_clock():

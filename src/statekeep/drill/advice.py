@@ -33,7 +33,7 @@ _SKIPPED = (
 _OWN_LOOP = "A loop of your own must go on from run.step, and call run.save with the number of steps that are finished."
 
 CRASH = (
-    "See the output. The state must have the same keys and shapes on entering as when it was saved, and code after a "
+    "See the output. The program must build the same state on every launch, and code after a "
     "resume must not rely on what a finished step or epoch has set up."
 )
 MOVING_FOLDER = "Give the run the same folder on every launch: no time, process ID or random name in it."
