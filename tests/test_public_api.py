@@ -29,7 +29,8 @@ SIGNATURES = {
     "Keep": "*, last=None, best=None, metric=None, mode='min', every=None",
     "Run": "folder, state=None, *, every=None, keep=None, resume='latest', name='step_{step:08d}', background=True, "
     "signals=(<Signals.SIGTERM: 15>,), exclude=None, compression=False, link_unchanged=False, group=None, "
-    "writers=None, timeout=None, on_nan='warn', on_save=None",
+    "writers=None, timeout=None, on_nan='warn', on_save=None, strict=True, rename=None, start_from=None, "
+    "metadata=None, time_limit=None",
     "Run.follow": "self, timeout=None",
     "Run.epochs": "self, n",
     "Run.batches": "self, loader, until=None",
@@ -37,9 +38,11 @@ SIGNATURES = {
     "Run.report": "self, **metrics",
     "Run.save": "self, step=None, metrics=None",
     "Run.wait": "self",
+    "Run.stop": "self",
+    "Run.finish": "self",
 }
 MEMBERS = {
-    "Run": "batches best checkpoints epochs follow latest report save step steps wait",
+    "Run": "batches best checkpoints epochs finish follow latest report resumed save step steps stop wait",
     "Step": "epoch has_nan metrics nbytes path step time",
     "Resumable": "load_state_dict sampler set_epoch state_dict",
     "Checkpoint": "close values",

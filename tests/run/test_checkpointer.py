@@ -5,7 +5,7 @@ import numpy as np
 import statekeep as sk
 from statekeep.adapters import table as adapters
 from statekeep.distributed.group import Group
-from statekeep.run.history import History
+from statekeep.run.history import History, Labels
 from statekeep.run.record import Progress, RankRecord
 from statekeep.run.step_checkpointer import StepCheckpointer
 from statekeep.storage.locating import locate
@@ -20,7 +20,7 @@ def test_a_checkpointer_saves_prunes_and_resumes_with_no_loops(tmp_path):
             resumed = checkpointer.open("latest", resources)
             for step in range(resumed.progress.step if resumed else 0, steps):
                 state["w"] += 1
-                checkpointer.save(Progress(step + 1), lambda: RankRecord(adapters.generator_states()), {})
+                checkpointer.save(Progress(step + 1), lambda: RankRecord(adapters.generator_states()), Labels())
         return state["w"][0]
 
     assert (job(3), job(5)) == (3, 5)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from statekeep.adapters.generators import GlobalGenerator
 from statekeep.adapters.gradients import Gradients
 from statekeep.adapters.loaders import Loader
+from statekeep.adapters.training import TrainingObject
 from statekeep.snapshot.arrays import Array, LivePiece
 from statekeep.snapshot.index import NameIndex
 from statekeep.snapshot.tree import Node
@@ -55,6 +56,18 @@ class ArrayType(abc.ABC):
     def target(self, value: Any, *, copy: bool) -> ReadTarget:
         """With `copy`, the array is left alone and another like it is made."""
 
+    def is_on_host(self, value: Any) -> bool:
+        """Whether its values can be read without waiting for a device."""
+        return True
+
+    def traits(self, value: Any) -> str:
+        """What the array has that a new one with its values would lack, such as a device. Empty if nothing."""
+        return ""
+
+    def with_traits(self, value: Any, traits: str) -> Any:
+        """The array, or one that shares its memory where it can, with just these traits."""
+        return value
+
 
 class Role(enum.Enum):
     """How a restore treats a live branch."""
@@ -81,8 +94,18 @@ class MatchContext(Protocol):
     @property
     def stored(self) -> NameIndex: ...
 
+    @property
+    def keeps_what_fits(self) -> bool:
+        """Whether an object that does not fit as a whole is to get the parts that do."""
+
+    def may_reshape(self, name: str | None) -> bool:
+        """Whether what stands at this name is to take the file's structure, whatever its own is."""
+
     def name_of(self, array: object) -> str | None:
         """The first name that a live array has in the target."""
+
+    def array_named(self, name: str | None) -> Any:
+        """The target's array of this name, or None."""
 
     def note_missing(self, name: str) -> None:
         """The file lacks this name. That is no fault if the name is excluded."""
@@ -125,6 +148,8 @@ class LiveBranch:
     """The items that take whatever the file has, in any shape."""
     must_be_equal: frozenset[str] = frozenset()
     """The items whose values the file must agree with."""
+    has_fixed_keys: bool = False
+    """Whether it takes no other names than it has, as a module does."""
     differs_by_rank: bool = False
     owner: Any = None
     """The model, optimizer or other stateful object itself."""
@@ -197,8 +222,11 @@ class Adapter:
     def as_loader(self, value: Any) -> Loader | None:
         return None
 
+    def as_training_object(self, value: Any) -> TrainingObject | None:
+        return None
+
     def watch_gradients(self, find_objects: Callable[[], Sequence[Any]]) -> Gradients | None:
-        """`find_objects` lists the models, optimizers and other stateful objects in a run's state."""
+        """`find_objects` lists the models, optimizers and other stateful objects that a run's state holds now."""
         return None
 
     def keep_signal_handlers(self, signals: Sequence[int]) -> None:

@@ -82,7 +82,9 @@ def refill(container: Any, items: Items) -> Any:
         container.clear()
         container.extend(items.values())
         return container
-    for key in [key for key in container if key not in items]:
+    kept = [key for key in container if key in items]
+    is_in_order = kept == list(items)[: len(kept)]
+    for key in [key for key in container if key not in items or not is_in_order]:
         del container[key]
     for key, item in items.items():
         if key not in container or container[key] is not item:
@@ -92,6 +94,8 @@ def refill(container: Any, items: Items) -> Any:
 
 def _fields_branch(value: Any, kind: str, names: list[str], *, frozen: bool) -> LiveBranch:
     def assign(target: Any, items: Items) -> Any:
+        for name in set(names).difference(items):
+            object.__delattr__(target, name)
         for name, item in items.items():
             object.__setattr__(target, name, item)
         return target

@@ -22,7 +22,7 @@ class GlobalGenerator(abc.ABC):
 
     @abc.abstractmethod
     def set_state(self, states: dict[str, Any]) -> None:
-        """`states` has the keys of every generator that was saved."""
+        """`states` may have other generators' keys too, and may lack this one's."""
 
     @abc.abstractmethod
     def draw_seed(self) -> int: ...
@@ -30,6 +30,13 @@ class GlobalGenerator(abc.ABC):
     @abc.abstractmethod
     def seeded(self, seed: int) -> contextlib.AbstractContextManager[None]:
         """Seed it for the `with` block, and then put its state back."""
+
+
+def same_states(a: Any, b: Any) -> bool:
+    """Whether two states of a global generator are equal."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(same_states(a[key], b[key]) for key in a)
+    return np.array_equal(a, b)
 
 
 class Use(enum.IntEnum):

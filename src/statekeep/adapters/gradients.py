@@ -6,6 +6,9 @@ from typing import Any
 class Gradients:
     """This base serves programs whose framework keeps no gradients between loop items."""
 
+    def look_again(self) -> None:
+        """The program may have put other optimizers or models in the state."""
+
     def begin_item(self) -> None:
         """A loop item is about to start."""
 

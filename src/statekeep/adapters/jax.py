@@ -64,6 +64,9 @@ class _JaxArray(ArrayType):
     def fills_in_place(self, value: Any) -> bool:
         return False
 
+    def is_on_host(self, value: Any) -> bool:
+        return isinstance(value, jax.Array) and all(device.platform == "cpu" for device in value.devices())
+
     def target(self, value: Any, *, copy: bool) -> ReadTarget:
         values = np.empty(value.shape, value.dtype)
         with JAX.needed_for("Restoring a JAX array"):

@@ -1,10 +1,15 @@
 """What `resumable` needs to know of a source of batches."""
 
 import abc
+import collections
+import copy
+import pathlib
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from statekeep.adapters.generators import SEED_COUNT, GlobalGenerator, Seeds
+from statekeep.snapshot.values import SCALARS
 
 
 class Pass(NamedTuple):
@@ -19,8 +24,24 @@ class Pass(NamedTuple):
 class Loader:
     """Any iterable. It can only be read from its start, unless it has a `state_dict`."""
 
+    is_in_memory = False
+    """Whether any batch can be looked at, at no cost and with no effect."""
+    references = 1
+    """How many this object holds to its source, between passes."""
+
     def __init__(self, source: Any) -> None:
         self.source = source
+
+    def is_abandoned(self) -> bool:
+        """Whether the program has let go of the source, and so cannot give it to another loop."""
+        return _reference_count(self) - self.references < _reference_count(Loader(object()))
+
+    def kind(self) -> str:
+        return type(self.source).__qualname__
+
+    def attributes(self) -> dict[str, Any]:
+        """The plain ones, such as a path, by which a source may be told from another of its class."""
+        return _plain_attributes(self.source)
 
     def length(self) -> int | None:
         try:
@@ -54,6 +75,14 @@ class Loader:
         dataset = self.dataset()
         return dataset if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict") else None
 
+    def scratch_copy(self) -> "Loader":
+        """One to try a stored state on, with little effect on this one."""
+        return type(self)(scratch_copy(self.source))
+
+    def innermost_dataset(self) -> Any:
+        """The object in this process that makes the samples, if there is one."""
+        return self.source
+
     def stream(self) -> Iterable[Any]:
         """One pass, from its start."""
         return self.source  # type: ignore[no-any-return]
@@ -69,6 +98,10 @@ class SeekableLoader(Loader, abc.ABC):
 class SequenceLoader(SeekableLoader):
     """A sequence or an array of batches."""
 
+    def __init__(self, source: Any) -> None:
+        super().__init__(source)
+        self.is_in_memory = type(source) in (list, tuple, range, str, bytes) or hasattr(source, "__dlpack__")
+
     def draw_seeds(self, generators: Sequence[GlobalGenerator]) -> list[int]:
         return []
 
@@ -77,6 +110,28 @@ class SequenceLoader(SeekableLoader):
 
     def batches(self, rest: Pass) -> Iterator[Any]:
         return (self.source[index] for index in range(rest.first_batch, len(self.source)))
+
+
+def _reference_count(loader: Loader) -> int:
+    return sys.getrefcount(loader.source)
+
+
+def _plain_attributes(value: object) -> dict[str, Any]:
+    found = getattr(value, "__dict__", {}).items()
+    return {key: str(item) for key, item in found if type(item) in SCALARS or isinstance(item, pathlib.PurePath)}
+
+
+def scratch_copy(value: Any) -> Any:
+    """A copy with containers of its own. An object that a copy could harm, or that has none, stands for itself."""
+    if hasattr(value, "__del__") or not hasattr(value, "__dict__"):
+        return value
+    try:
+        duplicate = copy.copy(value)
+    except (TypeError, copy.Error, RecursionError):  # The last is what an object that forwards attributes gives.
+        return value
+    mutable = (list, dict, set, collections.deque)
+    vars(duplicate).update({key: copy.copy(item) for key, item in vars(duplicate).items() if type(item) in mutable})
+    return duplicate
 
 
 def ordinary_loader(source: Any) -> Loader:

@@ -62,7 +62,8 @@ class _GlobalRandom(GlobalGenerator):
         return {"numpy": np.random.get_state(legacy=False)}
 
     def set_state(self, states: dict[str, Any]) -> None:
-        np.random.set_state(states["numpy"])
+        if "numpy" in states:
+            np.random.set_state(states["numpy"])
 
     def draw_seed(self) -> int:
         return int(np.random.randint(1 << 31))

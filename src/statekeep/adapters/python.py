@@ -29,7 +29,8 @@ class _GlobalRandom(GlobalGenerator):
         return {"python": _state(random)}
 
     def set_state(self, states: dict[str, Any]) -> None:
-        _set_state(random, states["python"])
+        if "python" in states:
+            _set_state(random, states["python"])
 
     def draw_seed(self) -> int:
         return random.getrandbits(63)

@@ -12,6 +12,7 @@ from statekeep.adapters.base import Adapter, ArrayType, LiveBranch
 from statekeep.adapters.generators import GlobalGenerator
 from statekeep.adapters.gradients import Gradients
 from statekeep.adapters.torch import wrappers
+from statekeep.adapters.training import TrainingObject
 from statekeep.snapshot.tree import KINDS
 from statekeep.snapshot.values import IMMUTABLE, is_key, is_plain
 
@@ -120,6 +121,16 @@ def as_branch(value: Any) -> LiveBranch | None:
     if type(value) in KINDS:  # Most branches are Python's own containers, which no other adapter can want.
         return containers.as_branch(value)
     return _first_answer(lambda adapter: adapter.as_branch(value))  # type: ignore[no-any-return]
+
+
+def giving_traits(traits: str) -> Callable[[Any], Any]:
+    return lambda array: found.with_traits(array, traits) if (found := array_type(array)) else array
+
+
+def as_training_object(value: Any) -> TrainingObject | None:
+    if type(value) in IMMUTABLE or type(value) in KINDS:
+        return None
+    return _first_answer(lambda adapter: adapter.as_training_object(value))  # type: ignore[no-any-return]
 
 
 def as_loader(source: Any) -> loaders.Loader:

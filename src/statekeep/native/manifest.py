@@ -85,6 +85,10 @@ class StepRecord(msgspec.Struct, omit_defaults=True):
     """None if nobody looked."""
     nan_at_start: list[str] | None = None
     """The arrays that held a NaN when the run first started, which are no alarm."""
+    finished: bool = False
+    """Whether the program has called `run.finish`."""
+    goes_on: bool = False
+    """Whether the step was saved after a `break`, and no loop followed. A later launch goes on in the one it left."""
 
 
 class FolderManifest(Manifest, omit_defaults=True, kw_only=True):

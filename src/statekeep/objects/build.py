@@ -39,6 +39,8 @@ class Builder:
         self._made: dict[Array, Any] = {}
         self.reads: list[tuple[Array, LivePiece]] = []
         """What must be read between `allocate` and `make`."""
+        self.finishers: dict[int, Callable[[Any], Any]] = {}
+        """By a node's `id`, what turns the value that is made of it into the one that is wanted."""
 
     def build(self, tree: Node) -> Any:
         """All three steps."""
@@ -58,19 +60,26 @@ class Builder:
             self._targets[node] = target
             self.reads.append((node, target.piece))
 
+    def will_make(self, array: Array) -> bool:
+        return array in self._targets
+
     def make(self, node: Node) -> Any:
         if type(node) is Array:
             if node not in self._made:
                 finish = self._targets[node].finish
-                self._made[node] = finish and finish()
+                self._made[node] = self._finished(node, finish and finish())
             return self._made[node]
         if type(node) is Branch:
             items = {
                 key if type(key) is str else self._plain(key): self.make(child)
                 for key, child in self._children(node).items()
             }
-            return self._branch(node, items)
-        return self._plain(node)
+            return self._finished(node, self._branch(node, items))
+        return self._finished(node, self._plain(node)) if type(node) is Tagged else self._plain(node)
+
+    def _finished(self, node: Node, value: Any) -> Any:
+        finish = self.finishers.get(id(node))
+        return finish(value) if finish else value
 
     def _adapter(self, framework: str) -> Adapter:
         if framework not in self._adapters:

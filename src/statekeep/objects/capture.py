@@ -19,13 +19,27 @@ from statekeep.snapshot.values import class_name
 _BYTES_AS_ARRAY = 64 << 10
 
 
-def capture(state: object, name_filter: NameFilter, rank: int | None = None) -> Snapshot:
+class Walked(NamedTuple):
+    """A whole state. What cannot be saved is a `Refused` leaf."""
+
+    state: object
+    tree: Node
+    live: dict[Branch, LiveBranch]
+    """What each branch was made from."""
+
+
+def walk(state: object, name_filter: NameFilter, rank: int | None = None) -> Walked:
     """With a `rank`, generators and loaders are stored per rank, as `PerRank` always is."""
-    walk = _Walk(name_filter, rank)
+    walker = _Walk(name_filter, rank)
     with gc_paused():
-        snapshot = Snapshot(walk.visit(state, None))
-        walk.record_parameter_names()
-        snapshot = select(snapshot, name_filter=name_filter)
+        tree = walker.visit(state, None)
+        walker.record_parameter_names()
+    return Walked(state, tree, walker.live)
+
+
+def to_snapshot(walked: Walked, name_filter: NameFilter) -> Snapshot:
+    with gc_paused():
+        snapshot = select(Snapshot(walked.tree), name_filter=name_filter)
         for name, leaf in trees.leaves(snapshot.tree).items():  # This also refuses two leaves with one name.
             if type(leaf) is Refused:
                 raise UnsupportedValueError(f"{place_in_tree(name)} {leaf}, or leave it out with exclude.")
@@ -33,11 +47,13 @@ def capture(state: object, name_filter: NameFilter, rank: int | None = None) -> 
     return snapshot
 
 
+def capture(state: object, name_filter: NameFilter, rank: int | None = None) -> Snapshot:
+    return to_snapshot(walk(state, name_filter, rank), name_filter)
+
+
 def stateful_objects(state: object) -> list[Any]:
     """The models, optimizers and other stateful objects in a state."""
-    walk = _Walk(NameFilter(), None)
-    walk.visit(state, None)
-    return walk.stateful_objects
+    return [live.owner for live in walk(state, NameFilter()).live.values() if live.owner is not None]
 
 
 class _Captured(NamedTuple):
@@ -52,9 +68,8 @@ class _Walk:
         self._name_filter, self._rank = name_filter, rank
         self._limits = Limits()
         self._arrays: dict[Hashable, _Captured] = {}
-        self._optimizers: list[tuple[Branch, LiveBranch]] = []
         self._is_in_per_rank_state = False
-        self.stateful_objects: list[Any] = []
+        self.live: dict[Branch, LiveBranch] = {}
 
     def visit(self, value: Any, name: str | None) -> Node:
         """What cannot be saved becomes a `Refused` leaf, which is an error only if it is not excluded."""
@@ -102,10 +117,7 @@ class _Walk:
         finally:
             self._limits.leave(value)
         branch = Branch(live.kind, items, live.attrs)
-        if live.owner is not None:
-            self.stateful_objects.append(live.owner)
-        if live.parameters is not None:
-            self._optimizers.append((branch, live))
+        self.live[branch] = live
         return branch
 
     def _per_rank(self, value: object, name: str | None, attrs: Attrs | None) -> Node:
@@ -121,7 +133,7 @@ class _Walk:
 
     def record_parameter_names(self) -> None:
         """Note with each optimizer what its parameters are called in the state, so that its slots can follow them."""
-        for branch, live in self._optimizers:
+        for branch, live in self.live.items():
             names = [self._first_name(parameter) for parameter in live.parameters or ()]
             if any(names):
                 branch.attrs = {**branch.attrs, "parameters": names}

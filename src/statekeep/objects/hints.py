@@ -5,18 +5,34 @@ import re
 from collections.abc import Collection
 
 from statekeep.errors import listing
+from statekeep.objects.ledger import Findings
 from statekeep.objects.match import Match
+
+
+def misfits(found: Findings) -> list[list[tuple[str, str]]]:
+    """A table of names and reasons for each way in which an entry may not fit."""
+    return [
+        list(found.mismatched.items()),
+        [(name, "missing from the file") for name in found.missing],
+        [(name, "in the file, not in the target") for name in found.unexpected],
+    ]
+
+
+def explain_for_run(match: Match) -> str:
+    """A run has no `root`, and its `exclude` would leave the entries out of every later step too."""
+    found = match.findings
+    way_out = "To resume with what fits, pass strict=False to Run; the rest then starts afresh."
+    if found.missing and (swap := _prefix_swap(found.unused, found.missing)):
+        way_out = f"If entries were renamed, pass {_rename(*swap)} to Run. {way_out}"
+    rows = "\n".join(listing(table, 8) for table in misfits(found) if table)
+    return f"{match.snapshot.source} does not fit the run's state; no step was changed.\n{rows}\n{way_out}"
 
 
 def explain(match: Match) -> str:
     found = match.findings
-    tables = (
-        list(found.mismatched.items()),
-        [(name, "missing from the file") for name in found.missing],
-        [(name, "in the file, not in the target") for name in found.unexpected],
-    )
-    if found.missing and (arguments := _root_or_rename(found.unused, found.missing)):
-        way_out = f"The names would fit with {arguments}."
+    tables = misfits(found)
+    if found.missing and (swap := _prefix_swap(found.unused, found.missing)):
+        way_out = f"The names would fit with {_root_or_rename(*swap)}."
     else:
         exclude = _exclude([name for table in tables for name, _ in table], found.restored)
         way_out = f"To restore the rest, pass exclude={exclude}{'' if match.copy else ' or strict=False'}."
@@ -24,8 +40,8 @@ def explain(match: Match) -> str:
     return f"{match.snapshot.source} does not fit the target; nothing was changed.\n{rows}\n{way_out}"
 
 
-def _root_or_rename(stored: Collection[str], missing: Collection[str]) -> str | None:
-    """The `root` or `rename` arguments under which most of the missing names would be found.
+def _prefix_swap(stored: Collection[str], missing: Collection[str]) -> tuple[str, str] | None:
+    """The old and the new prefix under which most of the missing names would be found.
 
     Each missing name votes for every swap of one prefix for another that turns a stored name into it.
     """
@@ -40,7 +56,10 @@ def _root_or_rename(stored: Collection[str], missing: Collection[str]) -> str | 
     best = max(votes, key=lambda pair: (votes[pair], -len(pair[0]) - len(pair[1])), default=None)
     if best is None or votes[best] * 2 <= len(sample) or best[0] == best[1]:
         return None
-    old, new = best
+    return best
+
+
+def _root_or_rename(old: str, new: str) -> str:
     root, slash, rest = old.rpartition("/")
     if not slash or "/" in new:
         return _rename(old, new)

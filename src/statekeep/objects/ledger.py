@@ -8,6 +8,7 @@ from statekeep.adapters import table as adapters
 from statekeep.adapters.base import ReadTarget
 from statekeep.objects import coercion
 from statekeep.objects.build import Builder
+from statekeep.objects.leeway import Leeway
 from statekeep.snapshot.arrays import Array, LivePiece
 from statekeep.snapshot.index import NameIndex, names_under
 from statekeep.snapshot.selection import NameFilter
@@ -39,11 +40,16 @@ class Findings:
 class Ledger:
     """This is the `MatchContext` that adapters see, and that class says what the methods do."""
 
-    def __init__(self, snapshot: Snapshot, name_filter: NameFilter) -> None:
+    def __init__(self, snapshot: Snapshot, name_filter: NameFilter, leeway: Leeway) -> None:
         self.stored = NameIndex(snapshot, name_filter)
         self.exact_types = snapshot.exact_types
         self.findings = Findings(unused=dict.fromkeys(self.stored.leaves))
+        self.leeway, self.keeps_what_fits = leeway, leeway.keeps_what_fits
         self._builder = Builder(snapshot.source)
+        for name, finish in leeway.finishers.items():
+            if name in self.stored:
+                self._builder.finishers[id(self.stored[name])] = finish
+        self._arrays: dict[str | None, object] = {}
         self._reads: list[tuple[Array, LivePiece]] = []
         self._first_names: dict[Hashable, tuple[str, object]] = {}
         """The array is held too, so that no other can get its address, and with that its identity."""
@@ -55,6 +61,20 @@ class Ledger:
     def note_array(self, name: str, value: object, identity: Hashable) -> None:
         self.findings.wanted.add(name)
         self._first_names.setdefault(identity, (name, value))
+        if self.leeway.names:
+            self._arrays[name] = value
+
+    def may_reshape(self, name: str | None) -> bool:
+        return name in self.leeway.names
+
+    def array_named(self, name: str | None) -> Any:
+        return self._arrays.get(name)
+
+    def share_memory(self, stored: Array, filled: Callable[[], Any]) -> None:
+        """Where a new entry is this stored array too, have it share the memory of the one that is filled with it."""
+        if self._builder.will_make(stored):
+            finish = self._builder.finishers.get(id(stored), adapters.giving_traits(""))
+            self._builder.finishers[id(stored)] = lambda _: finish(filled())
 
     def name_of(self, array: object) -> str | None:
         array_type = adapters.array_type(array)

@@ -10,10 +10,12 @@ import numpy as np
 
 from statekeep.adapters import table as adapters
 from statekeep.adapters.base import CustomMatch, LiveBranch, Refused, Role
+from statekeep.adapters.registered import PerRank
 from statekeep.adapters.table import NOT_PLAIN
 from statekeep.errors import UnsupportedValueError
 from statekeep.objects import updates
 from statekeep.objects.ledger import Findings, Ledger
+from statekeep.objects.leeway import NO_LEEWAY, Leeway
 from statekeep.objects.match_arrays import ArrayMatcher
 from statekeep.objects.updates import Update
 from statekeep.runtime.collector import gc_paused
@@ -22,7 +24,7 @@ from statekeep.snapshot.arrays import Array, LivePiece
 from statekeep.snapshot.renaming import renamed
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import SEQUENCES, Branch, Limits, Snapshot, key_name, place_in_tree, prefix_of
-from statekeep.snapshot.values import SCALARS, class_name
+from statekeep.snapshot.values import SCALARS, class_name, untagged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,25 +42,31 @@ class Match:
     """For each model: its names' prefix, and what lists its arrays that have no memory behind them."""
 
 
-def match(target: object, snapshot: Snapshot, name_filter: NameFilter, *, copy: bool = False) -> Match:
+def match(
+    target: object, snapshot: Snapshot, name_filter: NameFilter, *, copy: bool = False, leeway: Leeway = NO_LEEWAY
+) -> Match:
     """`name_filter` is the one that the snapshot was selected with."""
     with gc_paused():
-        found = _match_as_named(target, snapshot, name_filter, copy)
+        found = _match_as_named(target, snapshot, name_filter, copy, leeway)
         if found.findings.unused and (
             names := adapters.unwrap_names(trees.leaves(snapshot.tree), found.findings.wanted)
         ):
-            return _match_as_named(target, renamed(snapshot, lambda name: names.get(name, name)), name_filter, copy)
+            return _match_as_named(
+                target, renamed(snapshot, lambda name: names.get(name, name)), name_filter, copy, leeway
+            )
     return found
 
 
-def _match_as_named(target: object, snapshot: Snapshot, name_filter: NameFilter, copy: bool) -> Match:
-    ledger = Ledger(snapshot, name_filter)
+def _match_as_named(target: object, snapshot: Snapshot, name_filter: NameFilter, copy: bool, leeway: Leeway) -> Match:
+    ledger = Ledger(snapshot, name_filter, leeway)
     arrays = ArrayMatcher(ledger)
     walk = _Walk(ledger, arrays)
     update = walk.visit(target, None, _Mode(copy=copy))
     arrays.note_missing()
     for custom in walk.custom_matches:
         custom.match()
+    if leeway.keeps_ties:
+        arrays.share_with_new_entries()
     return Match(target, snapshot, copy, ledger.close(), ledger.reads, update, walk.meta_checks)
 
 
@@ -86,6 +94,8 @@ class _Walk:
 
     def visit(self, value: Any, name: str | None, mode: _Mode) -> Update | None:
         try:
+            if name is not None and self._ledger.may_reshape(name) and self._can_be_replaced(value, name):
+                return self._replace(value, name, mode)
             if (array_type := adapters.array_type(value)) is not None:
                 if mode.takes_extra_entries and 0 in getattr(value, "shape", ()):  # An empty array that grows.
                     return self._take_whole(value, name, mode)
@@ -104,6 +114,25 @@ class _Walk:
         update = self._branch(value, live, name, mode)
         self._limits.leave(value)
         return update
+
+    def _can_be_replaced(self, value: Any, name: str) -> bool:
+        """An object with a state of its own stays, and is handed the file's, unless the file has no such state."""
+        if name not in self._stored or isinstance(value, PerRank):
+            return False
+        if type(self._stored[name]) is not Branch or adapters.array_type(value) is not None:
+            return True
+        live = adapters.as_branch(value)
+        return live is None or not live.role.reports_its_state
+
+    def _replace(self, value: Any, name: str, mode: _Mode) -> Update:
+        """A container of the file's kind is refilled, since the program may hold it under another name."""
+        stored = self._stored[name]
+        if (array_type := adapters.array_type(value)) is not None:
+            self._ledger.note_array(name, value, array_type.identity(value))
+        new_value = self._ledger.plan_build(name, stored, None)
+        if mode.may_change_containers and updates.can_refill(value, stored):
+            return updates.refill(value, new_value)
+        return Update(new_value, True)
 
     def _deep_copy(self, value: Any, name: str | None) -> Update:
         """A stateful object can only be filled in place, so a copy of it is."""
@@ -157,16 +186,37 @@ class _Walk:
         inner = mode
         if live.role.reports_its_state:
             inner = _Mode(in_reported_state=True, takes_extra_entries=live.role is Role.STATEFUL)
-        children = self._children(live, name, inner)
         stored = self._stored.branches.get(name)
+        keys = self._keys_after_reshaping(live, stored, name) if stored and self._ledger.leeway.names else None
+        if keys is not None:
+            live = dataclasses.replace(live, items={key: live.items[key] for key in keys if key in live.items})
+        children = self._children(live, name, inner)
         if stored is not None and not stored.items:
             self._ledger.mark_used(name)
         elif stored is not None and inner.takes_extra_entries and live.kind != "object":
             children |= self._extra_entries(live, stored, name)
+        elif stored is not None and keys is not None:
+            added = stored.with_items({key: node for key, node in stored.items.items() if untagged(key) in keys})
+            children |= self._extra_entries(live, added, name)
         attrs = stored.attrs if stored else {}
         return updates.update_branch(
-            value, live, children, attrs, copy=mode.copy, may_change=mode.may_change_containers
+            value, live, children, attrs, keys, copy=mode.copy, may_change=mode.may_change_containers
         )
+
+    def _keys_after_reshaping(self, live: LiveBranch, stored: Branch, name: str | None) -> dict[Any, None] | None:
+        """In their order. None if the branch keeps the keys that it has."""
+        if live.has_fixed_keys or live.role is Role.PER_RANK:
+            return None
+        own = {adapters.as_key(key): key for key in live.items}
+        changing = {key for key in own.keys() ^ stored.items.keys() if self._may_come_or_go(name, key)}
+        if not changing and not self._ledger.may_reshape(f"{name or ''}/"):
+            return None
+        in_file = [own.get(key, untagged(key)) for key in stored.items if key in own or key in changing]
+        return dict.fromkeys([*in_file, *(own[key] for key in own if key not in changing)])
+
+    def _may_come_or_go(self, parent: str | None, key: Any) -> bool:
+        name = prefix_of(parent) + key_name(key)
+        return self._ledger.may_reshape(name) and (name in self._stored or not self._stored.is_excluded(name))
 
     def _children(self, live: LiveBranch, name: str | None, mode: _Mode) -> dict[Any, Update]:
         prefix, children = prefix_of(name), {}
@@ -189,7 +239,7 @@ class _Walk:
         for key, node in stored.items.items():
             child = prefix_of(name) + key_name(key)
             if key not in live.items and self._ledger.is_unused(child, node):
-                extra[key] = Update(self._ledger.plan_build(child, node, None), True)
+                extra[untagged(key)] = Update(self._ledger.plan_build(child, node, None), True)
         return extra
 
     def _opaque(self, value: Any, live: LiveBranch, name: str | None) -> Update | None:

@@ -1,5 +1,6 @@
 """Match the target's arrays with the file's: shapes, dtypes and ties."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from statekeep.snapshot.tree import Node
 class _Matched(NamedTuple):
     name: str
     stored: Array
+    value: object
     update: Update | None
 
 
@@ -55,7 +57,7 @@ class ArrayMatcher:
                 return None
         ledger.plan_read(name, stored, target)
         update = updates.finish_array(target)
-        self._matched.setdefault(identity, _Matched(name, stored, update))
+        self._matched.setdefault(identity, _Matched(name, stored, value, update))
         return update
 
     def note_missing(self) -> None:
@@ -63,6 +65,10 @@ class ArrayMatcher:
         for identity, name in self._not_in_file:
             if identity not in self._matched:
                 self._ledger.note_missing(name)
+
+    def share_with_new_entries(self) -> None:
+        for identity, matched in self._matched.items():
+            self._ledger.share_memory(matched.stored, functools.partial(self._result, identity, matched.value))
 
     def _result(self, identity: Hashable, value: object) -> Any:
         update = self._matched[identity].update if identity in self._matched else None

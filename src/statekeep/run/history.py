@@ -5,6 +5,8 @@ import itertools
 import logging
 import math
 import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -47,9 +49,20 @@ class Candidates(msgspec.Struct):
 
     names: list[str]
     """The folders to try to resume from, in order. None means a fresh start."""
-    knows_nan_at_start: bool
-    unsearched: list[str]
-    """Those of the folders whose arrays were not searched for NaN."""
+    records: list[StepRecord]
+
+    @property
+    def knows_nan_at_start(self) -> bool:
+        return bool(self.records) and self.records[0].nan_at_start is not None
+
+
+class Labels(NamedTuple):
+    """What a step's record says besides its counters."""
+
+    metrics: Mapping[str, float] = {}
+    is_finished: bool = False
+    has_other_weights: bool = False
+    """Than the last save, whose metrics then do not carry over if it was of the same step."""
 
 
 class NextSave(msgspec.Struct):
@@ -108,11 +121,7 @@ class History:
             )
         # If a step turns out to be damaged, a copy of it is as good.
         order = [each for step in order for each in (step, *(d for d in found.duplicates if d.save == step.save))]
-        return Candidates(
-            [step.place.name for step in order],
-            knows_nan_at_start=bool(order) and order[0].record.nan_at_start is not None,
-            unsearched=[step.place.name for step in order if step.record.has_nan is None],
-        )
+        return Candidates([step.place.name for step in order], [step.record for step in order])
 
     def _order(self, resume: str | int | bool) -> list[StoredStep]:
         found = self._at_start
@@ -192,7 +201,7 @@ class History:
 
     # Saving.
 
-    def next_save(self, number: int, epoch: int, metrics: dict[str, float]) -> NextSave:
+    def next_save(self, number: int, epoch: int, labels: Labels) -> NextSave:
         self.check_lock()
         if number < self._highest:
             self._warn_once(
@@ -207,7 +216,14 @@ class History:
         record = StepRecord(
             number, epoch, 0, folder=name, run_id=self._run_id, home=home, nan_at_start=self.nan_at_start
         )
-        record = self._with_metrics(record, {**(earlier_save.metrics if earlier_save else {}), **metrics})
+        earlier = earlier_save.metrics if earlier_save else {}
+        if stale := [key for key in earlier if labels.has_other_weights and key not in labels.metrics]:
+            dropped = printable(", ".join(stale))
+            log.warning("statekeep: step %d is saved again with other weights, so it loses %s", number, dropped)
+        record = self._with_metrics(
+            record, {key: earlier[key] for key in earlier if key not in stale} | dict(labels.metrics)
+        )
+        record.finished = labels.is_finished
         return NextSave(name, record, (self._steps[-1].place.name, self._steps[-1].number) if self._steps else None)
 
     def _name_for(self, number: int, epoch: int, earlier_save: StoredStep | None) -> str:
@@ -232,13 +248,24 @@ class History:
             record, serial=self._serial, metrics=stored, metric=self._keep.metric, mode=self._keep.mode
         )
 
-    def add_metrics(self, number: int, metrics: dict[str, float]) -> None:
-        step = next((step for step in self._steps if step.number == number and _is_unchanged(step)), None)
-        if step is None:
-            warn(f"Step {number} in {self.folder} is not the run's own to change, so these metrics are not recorded.")
+    def relabel(self, number: int, labels: Labels) -> None:
+        if (step := self._own_step(number)) is None:
+            warn(
+                f"Step {number} in {self.folder} is not the run's own to change, so what came after it is not recorded."
+            )
             return
+        self._change_record(step, {**step.metrics, **labels.metrics}, finished=labels.is_finished)
+
+    def mark_as_going_on(self, number: int) -> None:
+        if (step := self._own_step(number)) is not None and not step.record.goes_on:
+            self._change_record(step, step.metrics, goes_on=True)
+
+    def _own_step(self, number: int) -> StoredStep | None:
+        return next((step for step in self._steps if step.number == number and _is_unchanged(step)), None)
+
+    def _change_record(self, step: StoredStep, metrics: dict[str, float], **fields: Any) -> None:
         contents = folders.read_manifest(step.place, FolderManifest)
-        record = contents.run = self._with_metrics(step.record, {**step.metrics, **metrics})
+        record = contents.run = self._with_metrics(msgspec.structs.replace(step.record, **fields), metrics)
         manifest = folders.encode(contents, step.place)
         (step.place / folders.MANIFEST).compare_and_swap(lambda _: manifest, guard=self.check_lock)
         self.note_saved(StoredStep(step.place, record, step.save))

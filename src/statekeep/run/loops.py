@@ -1,228 +1,270 @@
-"""A run's loops: they count, give each loop its address, and pass a save point between any two items."""
+"""A run's loops: they count, tell the replay where the program is, and pass a save point between any two items."""
 
 import dataclasses
-import enum
-import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
 
 from statekeep.adapters import table as adapters
-from statekeep.adapters.gradients import Gradients
-from statekeep.errors import warn
-from statekeep.run.loader import rest_of_pass
-from statekeep.run.observer import Moment, Observer
-from statekeep.run.passes import Passes, Start
-from statekeep.run.record import START, LoopAddress, Progress, RankRecord, Resumed
-from statekeep.run.replay import Phase, Replay
+from statekeep.adapters.loaders import Loader
+from statekeep.run.data.passes import Passes, Start
+from statekeep.run.journal import Ending, Kind
+from statekeep.run.loop import Loop, Visit
+from statekeep.run.observer import Moment
+from statekeep.run.record import START, LoopAddress, Notes, Progress, RankRecord, Resumed, Slot
+from statekeep.run.replay.replay import Phase, Replay, Tools
+from statekeep.run.replay.route import Action, Call, Choice
 from statekeep.run.save_points import SavePoints
-from statekeep.run.schedule import Schedule
-from statekeep.run.signals.catching import StopSignals
-from statekeep.run.step_checkpointer import StepCheckpointer
 
 T = TypeVar("T")
 
-
-class _Where(enum.Enum):
-    """Where the program is, as far as the run's loops can see."""
-
-    OUTSIDE = enum.auto()
-    IN_EPOCH = enum.auto()
-    """In an epoch's body, and in no item."""
-    IN_ITEM = enum.auto()
-    """In an unfinished item, or in the rest of an epoch whose item was left by `break`. The two look the same."""
-    LEFT_ITEM = enum.auto()
-    """Outside every loop, after a `break` or an exception that left an item unfinished."""
+_NESTED_ITEMS = "run.batches and run.steps count steps, so one cannot run inside another."
+_NESTED_EPOCHS = "run.epochs must be the outermost of the run's loops."
 
 
 class Loops:
     def __init__(
-        self,
-        checkpointer: StepCheckpointer,
-        schedule: Schedule,
-        gradients: Gradients,
-        signals: StopSignals,
-        resumed: Resumed | None,
-        observer: Observer,
+        self, tools: Tools, replay: Replay, passes: Passes, save_points: SavePoints, resumed: Resumed | None
     ) -> None:
-        self._schedule, self._gradients = schedule, gradients
-        self._save_points = SavePoints(checkpointer, schedule, gradients, signals, resumed, observer)
-        self._replay = Replay(checkpointer, schedule, gradients, resumed)
-        self._passes = Passes(checkpointer.group, resumed.rank_record if resumed else None)
-        self._progress = dataclasses.replace(resumed.progress, address=START) if resumed else Progress()
+        self._tools, self._replay, self._passes, self._save_points = tools, replay, passes, save_points
+        self.progress = dataclasses.replace(resumed.progress, address=START) if resumed else Progress()
+        self._loader_address = resumed.rank_record.loader_address if resumed else None
         self._epoch_generators: dict[str, Any] | None = None
-        self._depth = 0
-        """How many of the run's loops the program is in."""
-        self._item_is_unfinished = False
-        self._step_was_given = False
+        self._open: list[Visit] = []
+        """The loops that the program is in, outermost first."""
+        self.item_is_unfinished = False
+        self.step_was_given = False
         """Whether the program has set this epoch's step number itself."""
+        self.begun = 0
 
     @property
-    def step(self) -> int:
-        return self._progress.step
+    def is_inside(self) -> bool:
+        return bool(self._open)
 
     @property
-    def progress(self) -> Progress:
-        return self._progress
+    def is_surely_inside(self) -> bool:
+        return bool(self._open) and not self._open[0].is_paused
 
     @property
-    def _where(self) -> _Where:
-        if self._item_is_unfinished:
-            return _Where.IN_ITEM if self._depth else _Where.LEFT_ITEM
-        return _Where.IN_EPOCH if self._depth else _Where.OUTSIDE
+    def is_in_epoch(self) -> bool:
+        return bool(self._open) and _is_epochs(self._open[0])
+
+    # What the program calls.
+
+    def epochs(self, call: Call) -> Loop[int]:
+        visit = Visit()
+        return Loop(self._epochs(call, visit), visit, lambda: self._length(call, None), self._pause)
+
+    def steps(self, call: Call) -> Loop[int]:
+        visit = Visit()
+        return Loop(self._steps(call, visit), visit, lambda: self._length(call, None), self._pause)
+
+    def batches(self, call: Call, loader: Loader) -> Loop[Any]:
+        visit, holder = Visit(), [loader]
+        return Loop(self._batches(call, visit, holder), visit, lambda: self._length(call, *holder), self._pause)
+
+    def _length(self, call: Call, loader: Loader | None = None) -> int | None:
+        choice = self._replay.choose(call, self._next_address(call), self.progress)
+        if choice.action is Action.SKIP or (self._save_points.is_finished and choice.action is not Action.REPLAY_EPOCH):
+            return 0
+        if choice.limit is not None:
+            return choice.limit - (self.progress.epoch if call.kind is Kind.EPOCHS else self.progress.step)
+        reenters = choice.action is Action.REENTER
+        return self._passes.batches_left(loader, self.progress, reenters=reenters) if loader else 0
 
     # The loops.
 
-    def epochs(self, count: int) -> Iterator[int]:
-        progress, replay = self._progress, self._replay
-        if self._depth:
-            raise RuntimeError("run.epochs must be the outermost of the run's loops.")
-        progress.address = LoopAddress(min(count, progress.epoch))
-        if progress.epoch >= count and progress.address == replay.goal:
-            replay.arrive()
-        elif progress.epoch >= count:
-            replay.skip_loop(is_one_pass=False)
-        while progress.epoch < count:
-            if replay.phase is not Phase.LIVE and replay.goal.in_epoch:
-                replay.begin_epoch_again()
-            else:
-                replay.arrive()
-            self._epoch_generators = adapters.generator_states()
+    def _epochs(self, call: Call, visit: Visit) -> Generator[int, None, None]:
+        progress, replay = self.progress, self._replay
+        if (choice := self._begin(call, visit, None)) is None:
+            return
+        assert choice.limit is not None
+        if replay.phase is Phase.LIVE and progress.epoch < choice.limit and not self._save_points.is_finished:
+            self.save_point(Moment.LOOP_START, must_save=replay.journal.follows_changes)
+        while progress.epoch < choice.limit and (replay.phase is not Phase.LIVE or not self._save_points.is_finished):
+            self._epoch_generators = replay.begin_stretch(is_top_of_epoch=True)
             progress.address = LoopAddress(progress.epoch, in_epoch=True)
-            self._step_was_given = self._item_is_unfinished = False
-            yield from self._hand_out(progress.epoch)
+            self.step_was_given = self.item_is_unfinished = False
+            yield from self._hand_out(progress.epoch, visit)
+            self.finish_epoch()
+            self._note_limit(visit, has_reached_it=progress.epoch >= choice.limit)
+            self.save_point(Moment.EPOCH_END, must_save=progress.epoch >= choice.limit)
+        if replay.phase is not Phase.LIVE:  # The program now has fewer epochs than were finished.
             replay.arrive()
-            self._finish_epoch()
-            self._save_point(Moment.EPOCH_END, must_save=progress.epoch >= count)
+        self._end(visit)
 
-    def steps(self, count: int) -> Iterator[int]:
-        if self._enter_loop(count) and self.step < count:
-            yield from self._items(range(self.step, count), count)
-
-    def batches(self, source: Iterable[T], until: int | None) -> Iterator[T]:
-        progress = self._progress
-        saved_at = None if self._replay.phase is Phase.LIVE else self._replay.goal
-        if not self._enter_loop(until):
+    def _steps(self, call: Call, visit: Visit) -> Generator[int, None, None]:
+        if (choice := self._begin(call, visit, None)) is None:
             return
-        loader, start = self._passes.begin_loop(source, progress, spans_passes=until is not None, saved_at=saved_at)
+        assert choice.limit is not None
+        if self.progress.step < choice.limit and not self._save_points.is_finished:
+            yield from self._items(range(self.progress.step, choice.limit), choice.limit, visit)
+        self._end(visit)
 
-        def one_pass(start: Start) -> Iterator[T]:
-            if start is not Start.REST_OF_PASS:
-                loader.epoch, loader.position = progress.passes, 0
-            progress.passes = loader.epoch + 1
-            return self._items(rest_of_pass(loader), until)
-
+    def _batches(self, call: Call, visit: Visit, holder: list[Loader]) -> Generator[Any, None, None]:
+        """The loader comes in a list, so that the loop's own reference to it can be dropped."""
+        progress, passes = self.progress, self._passes
+        if (choice := self._begin(call, visit, holder[0])) is None:
+            holder.clear()
+            return
+        assert visit.event is not None
+        until, reenters = choice.limit, visit.event.loader if choice.action is Action.REENTER else None
+        known, start = passes.begin_loop(
+            holder.pop(), self._slot(call), progress, spans_passes=until is not None, reenters=reenters
+        )
+        visit.event.loader, self._loader_address, before = known.facts.number, progress.address, progress.step
         if until is None:
-            before = progress.step
-            if start is not Start.AFTER_PASS:
-                yield from one_pass(start)
-            if not self._depth and progress.step > before:  # An outermost loop leaves a final checkpoint.
-                self._save_point(Moment.PASS_END, must_save=True)
-            return
-        while (before := progress.step) < until:
-            yield from one_pass(start)
-            if progress.step == before and start is not Start.REST_OF_PASS:
+            if start is not Start.AFTER_PASS and not self._save_points.is_finished:
+                yield from self._items(passes.batches(known, start, progress), None, visit)
+            if visit is self._open[0] and progress.step > before and not self._save_points.is_finished:
+                self._note_limit(visit, has_reached_it=True)
+                self.save_point(Moment.PASS_END, must_save=True)  # An outermost loop leaves a final checkpoint.
+        empty_passes = 0  # The rest of a pass may be empty, and so may a new one over a stream that keeps its place.
+        while until is not None and (before := progress.step) < until and not self._save_points.is_finished:
+            yield from self._items(passes.batches(known, start, progress), until, visit)
+            empty_passes = empty_passes + 1 if progress.step == before else 0
+            if empty_passes > 2:
                 raise ValueError(f"The loader gave no batch, so step {until} cannot be reached.")
             start = Start.NEW_PASS
+        self._end(visit)
 
-    def _enter_loop(self, until: int | None) -> bool:
-        """Give a `batches` or `steps` loop its address. False if it had ended before the step was saved."""
-        progress, replay = self._progress, self._replay
-        epoch_loops = 1 if progress.address.in_epoch else 0
-        if self._depth > epoch_loops:
-            raise RuntimeError("run.batches and run.steps count steps, so one cannot run inside another.")
-        progress.address, self._item_is_unfinished = progress.address.next_loop(), False
-        is_one_pass = until is None
-        if is_one_pass and not progress.address.in_epoch:
-            replay.begin_from_the_top()
-        goes_further = until is not None and until > progress.step
-        if replay.phase is not Phase.LIVE and progress.address < replay.goal and not goes_further:
-            replay.skip_loop(is_one_pass=is_one_pass)
-            return False
-        replay.arrive()
-        return True
-
-    def _items(self, items: Iterable[T], until: int | None) -> Iterator[T]:
-        self._save_point(Moment.LOOP_START)
+    def _items(self, items: Iterable[T], until: int | None, visit: Visit) -> Generator[T, None, None]:
+        self.save_point(Moment.LOOP_START, must_save=self._replay.journal.follows_changes)
+        if self._save_points.is_finished:
+            return
         for item in items:
-            self._item_is_unfinished = True
-            yield from self._hand_out(item)
-            self._finish_item()
-            has_ended = until is not None and self.step >= until
-            self._save_point(Moment.ITEM_END, must_save=has_ended and not self._depth)
-            if has_ended:
+            self.item_is_unfinished = True
+            yield from self._hand_out(item, visit)
+            self.finish_item()
+            has_ended = until is not None and self.progress.step >= until
+            self._note_limit(visit, has_reached_it=has_ended)
+            self.save_point(Moment.ITEM_END, must_save=has_ended and visit is self._open[0])
+            if has_ended or self._save_points.is_finished:
                 return
 
-    def _hand_out(self, item: T) -> Iterator[T]:
-        self._depth += 1
+    def _hand_out(self, item: T, visit: Visit) -> Generator[T, None, None]:
+        visit.items_left = visit.items_left and visit.items_left - 1
         try:
             yield item
-        finally:
-            self._depth -= 1
+        except GeneratorExit:
+            self._leave(visit)
+            raise
+        if visit not in self._open:
+            raise RuntimeError(_NESTED_EPOCHS if _is_epochs(visit) else _NESTED_ITEMS)
+        for inner in self._open[self._open.index(visit) + 1 :]:
+            self._leave(inner)
 
-    def _finish_item(self) -> None:
-        self._progress.step += 1
-        self._item_is_unfinished = False
-        self._schedule.note_step(self._progress.step)
+    def finish_item(self) -> None:
+        self.progress.step += 1
+        self.item_is_unfinished = False
+        self._tools.schedule.note_step(self.progress.step)
 
-    def _finish_epoch(self) -> None:
-        progress = self._progress
-        if not progress.address.loop and not self._step_was_given:  # With no loop inside, the epoch is the item.
-            self._finish_item()
+    def finish_epoch(self) -> None:
+        progress = self.progress
+        self._replay.end_epoch()
+        if not progress.address.loop and not self.step_was_given:  # With no loop inside, the epoch is the item.
+            self.finish_item()
         progress.epoch += 1
-        progress.address, self._item_is_unfinished = LoopAddress(progress.epoch), False
+        progress.address, self.item_is_unfinished = LoopAddress(progress.epoch), False
+
+    # Beginning and ending.
+
+    def _begin(self, call: Call, visit: Visit, loader: Loader | None) -> Choice | None:
+        """None if the loop gets an empty pass."""
+        self._leave_loops_that_cannot_hold(call)
+        progress, replay, length = self.progress, self._replay, self._length(call, loader)
+        progress.address = self._next_address(call)
+        if self._save_points.is_finished and not replay.expects_a_loop:
+            return None
+        self.item_is_unfinished, self.begun = False, self.begun + 1
+        choice, visit.event = replay.begin_loop(call, progress.address._replace(in_epoch=self.is_in_epoch), progress)
+        if choice.action is Action.SKIP:
+            if loader is not None and visit.event.loader is not None:
+                self._passes.loaders.recognise(loader, self._slot(call), visit.event.loader)
+            visit.items_left = 0
+            replay.begin_stretch()
+            return None
+        visit.items_left = length
+        self._open.append(visit)
+        self._tools.gradients.look_again()
+        return choice
+
+    def _leave_loops_that_cannot_hold(self, call: Call) -> None:
+        for visit in self._open[::-1]:
+            can_hold = _is_epochs(visit) and call.kind is not Kind.EPOCHS
+            if visit.is_paused or (visit.is_wrapped and not can_hold):
+                self._leave(visit, is_in_time=False)
+            elif not can_hold:
+                raise RuntimeError(_NESTED_EPOCHS if call.kind is Kind.EPOCHS else _NESTED_ITEMS)
+
+    def _next_address(self, call: Call) -> LoopAddress:
+        if call.kind is Kind.EPOCHS:
+            return LoopAddress(min(call.limit or 0, self.progress.epoch))
+        return self.progress.address.next_loop()
+
+    def _slot(self, call: Call) -> Slot | None:
+        return Slot(call.site, self.progress.address.loop) if self.is_in_epoch else None
+
+    def _note_limit(self, visit: Visit, *, has_reached_it: bool) -> None:
+        if visit.event is not None and has_reached_it:
+            visit.event.ending = Ending.EXHAUSTED
+
+    def _end(self, visit: Visit) -> None:
+        assert visit.event is not None
+        self._open.remove(visit)
+        visit.event.ending, visit.items_left = Ending.LEFT if self._save_points.is_finished else Ending.EXHAUSTED, 0
+        self._begin_stretch()
+
+    def _pause(self, visit: Visit) -> None:
+        if visit in self._open:
+            visit.is_paused = True
+            self._begin_stretch()
+
+    def _leave(self, visit: Visit, *, is_in_time: bool = True) -> None:
+        """`is_in_time` is false if code may have run since the program left the loop."""
+        if visit not in self._open:
+            return
+        index = self._open.index(visit)
+        for left in self._open[index:]:
+            assert left.event is not None
+            left.event.ending = Ending.LEFT
+        del self._open[index:]
+        if is_in_time and not visit.is_paused:
+            self._begin_stretch()
+
+    def _begin_stretch(self) -> None:
+        if self._replay.phase is Phase.LIVE:
+            if not self._open or self._open[0].is_paused:  # A save by hand may follow, which has them as they are now.
+                self._tools.switches.read()
+            self._replay.begin_stretch()
+
+    def close(self) -> None:
+        """A loop that the program still holds can do nothing more."""
+        self._open.clear()
+        self._passes.close()
 
     # Saving.
 
-    def _save_point(self, moment: Moment, *, must_save: bool = False) -> None:
-        self._save_points.reach(self._progress, moment, self._rank_record, must_save=must_save)
-
-    def _rank_record(self) -> RankRecord:
-        return RankRecord(
-            generators=adapters.generator_states(),
-            epoch_generators=self._epoch_generators if self._progress.address.in_epoch else None,
-            gradients=self._gradients.state(),
-            seeds=self._passes.seeds,
-            loader=self._passes.loader_state(),
-            loader_address=self._passes.address,
+    def save_point(self, moment: Moment, *, must_save: bool = False, reads_switches: bool = True) -> None:
+        if moment is not Moment.HAND_SAVE:
+            self._replay.journal.follows_changes = False
+        self._save_points.reach(
+            self.progress, moment, lambda: self.rank_record(reads_switches=reads_switches), must_save=must_save
         )
 
-    def report(self, metrics: Mapping[str, Any]) -> None:
-        self._schedule.request(metrics)
+    def rank_record(self, *, reads_switches: bool) -> RankRecord:
+        switches = self._tools.switches
+        if reads_switches:
+            switches.read()
+        return RankRecord(
+            generators=adapters.generator_states(),
+            epoch_generators=self._epoch_generators if self.progress.address.in_epoch else None,
+            gradients=self._tools.gradients.state(),
+            seeds=self._passes.seeds,
+            loaders=self._passes.loaders.to_store(),
+            loader_address=self._loader_address,
+            notes=Notes(self._replay.journal, before_the_pass=self._passes.drawn_from, switched=switches.switched),
+        )
 
-    def save(self, step: int | None, metrics: Mapping[str, Any]) -> None:
-        """Save now if the program is in none of the loops, and otherwise at the next save point."""
-        where = self._where
-        if where is _Where.IN_ITEM:
-            if step not in (None, self.step, self.step + 1):
-                raise ValueError(f"The run's own loop counts the steps and is at {self.step}, so leave step out.")
-        elif where is _Where.LEFT_ITEM and sys.exc_info()[1] is not None:
-            warn("An exception left the step half done, so it is not saved.")
-            return
-        elif step is not None:
-            self._progress.step, self._step_was_given = step, True
-        self._schedule.request(metrics)
-        if where in (_Where.OUTSIDE, _Where.LEFT_ITEM) and self._replay.phase is not Phase.REPLAYING:
-            self._replay.go_live()
-            self._save_point(Moment.HAND_SAVE, must_save=True)
 
-    def leave(self) -> int:
-        """Save what the program has reported since the last save. Returns the signal that any rank has got, or 0."""
-        progress = self._progress
-        has_reported = self._schedule.requested is not None and self._replay.phase is not Phase.REPLAYING
-        has_reported, signal = self._save_points.agree_on_leaving(has_reported)
-        if not has_reported:
-            return signal
-        if not self._item_is_unfinished and progress.address != START and self._save_points.is_saved(progress):
-            # A rerun repeats the code after the last loop, so the state must stay as that loop left it.
-            self._save_points.add_requested_metrics(progress.step)
-            return signal
-        # The program reported and then left its loops, as early stopping does.
-        if self._item_is_unfinished:
-            self._finish_item()
-        if progress.address.in_epoch:
-            self._finish_epoch()
-        self._save_points.save_now(progress, self._rank_record)
-        return signal
-
-    def warn_if_never_resumed(self) -> None:
-        self._replay.warn_if_never_arrived()
+def _is_epochs(visit: Visit) -> bool:
+    return visit.event is not None and visit.event.kind is Kind.EPOCHS

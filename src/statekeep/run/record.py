@@ -3,9 +3,20 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import msgspec
+import numpy as np
+
+from statekeep.native.steps import StoredStep
+from statekeep.objects.growth import Grown
+from statekeep.run.journal import Journal, Site
+from statekeep.run.state.small_values import Earlier
+
 
 class LoopAddress(NamedTuple):
-    """Which of the run's loops the program is in. A program passes addresses in their order as tuples."""
+    """Which of the run's loops the program is in. A program passes addresses in their order as tuples.
+
+    This is all that early releases stored of the way to a step, and all that they read.
+    """
 
     epoch: int = 0
     """How many epochs are finished."""
@@ -51,6 +62,42 @@ class Progress:
         return cls(state["step"], state["epoch"], state["passes"], LoopAddress.from_state(state["address"]))
 
 
+class Slot(NamedTuple):
+    """One of an epoch's loops."""
+
+    site: Site | None
+    number: int
+
+    def may_be(self, other: "Slot") -> bool:
+        """By their lines, unless the program has been edited."""
+        if self.site is not None and other.site is not None and self.site.function == other.site.function:
+            return self.site == other.site
+        return self.number == other.number
+
+
+class LoaderFacts(msgspec.Struct):
+    number: int
+    kind: str | None = None
+    """None for a loader that an early release stored."""
+    looks: int | None = None
+    slots: list[Slot] = []
+    has_own_state: bool = False
+    is_remade: bool = False
+    """Whether the program is known to make another for the next loop."""
+
+
+class Notes(msgspec.Struct):
+    """A step stores these as one array of bytes. Early releases neither wrote them nor read them."""
+
+    journal: Journal | None = None
+    loaders: list[LoaderFacts] = []
+    before_the_pass: list[Earlier] = []
+    grown: Grown = msgspec.field(default_factory=Grown)
+    switched: dict[str, bool] = {}
+    weights: int | None = None
+    """The sample of a `WeightsMark`."""
+
+
 @dataclasses.dataclass
 class RankRecord:
     """What differs between ranks."""
@@ -62,30 +109,53 @@ class RankRecord:
     gradients: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     seeds: list[int] | None = None
     """Those of the run's loaders."""
-    loader: dict[str, Any] | None = None
-    """The state of the loader that was used last."""
+    loaders: list[tuple[LoaderFacts, dict[str, Any]]] = dataclasses.field(default_factory=list)
+    """Each with its state: those that have a state of their own, and last the one that was used last."""
     loader_address: LoopAddress | None = None
-    """The loop that used it."""
+    """The loop that used that one."""
+    notes: Notes = dataclasses.field(default_factory=Notes)
 
     def to_state(self) -> dict[str, Any]:
-        return {**vars(self), "loader_address": self.loader_address.to_state() if self.loader_address else ()}
+        states = [state for _, state in self.loaders]
+        notes = msgspec.structs.replace(self.notes, loaders=[facts for facts, _ in self.loaders])
+        return {
+            "generators": self.generators,
+            "epoch_generators": self.epoch_generators,
+            "gradients": self.gradients,
+            "seeds": self.seeds,
+            "loader": states[-1] if states else None,
+            "loader_address": self.loader_address.to_state() if self.loader_address else (),
+            "other_loaders": states[:-1],
+            "notes": np.frombuffer(msgspec.msgpack.encode(notes), np.uint8),
+        }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "RankRecord":
-        fields = {field.name: state[field.name] for field in dataclasses.fields(cls)}
         address = LoopAddress.from_state(state["loader_address"]) if state["loader_address"] else None
-        return cls(**{**fields, "loader_address": address})
+        if "notes" in state:
+            notes = msgspec.msgpack.decode(state["notes"].tobytes(), type=Notes)
+        else:
+            slots = [Slot(None, address.loop)] if address and address.in_epoch else []
+            notes = Notes(loaders=[LoaderFacts(0, slots=slots)] if state["loader"] else [])
+        loaders = list(zip(notes.loaders, [*state.get("other_loaders", ()), state["loader"]], strict=False))
+        generators, gradients = (state["generators"], state["epoch_generators"]), state["gradients"]
+        return cls(*generators, gradients, state["seeds"], loaders, address, notes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Resumed:
     """The step that a run has resumed from."""
 
-    name: str
-    """Its folder's."""
+    step: StoredStep
     progress: Progress
     rank_record: RankRecord
     """This rank's, or rank 0's if the step was saved by fewer ranks."""
     saved_ranks: int
     cast: list[str]
     """The arrays that were saved in another float type."""
+
+    @property
+    def needs_replay(self) -> bool:
+        """Whether any of the run's loops had begun."""
+        journal = self.rank_record.notes.journal
+        return self.progress.address != START if journal is None else bool(journal.events)

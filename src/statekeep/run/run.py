@@ -2,43 +2,33 @@
 
 import contextlib
 import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 from statekeep.adapters import table as adapters
+from statekeep.api import options
 from statekeep.distributed.group import Group
 from statekeep.distributed.transports.table import default_group
-from statekeep.errors import printable, warn
 from statekeep.native import steps as stored_steps
 from statekeep.native.steps import StoredStep
-from statekeep.objects.capture import stateful_objects
 from statekeep.run import following
-from statekeep.run.history import History, check_template
-from statekeep.run.loops import Loops
+from statekeep.run.entered import EnteredRun
+from statekeep.run.history import check_template
+from statekeep.run.journal import Kind
 from statekeep.run.nan_alarm import OnNan, check_on_nan
-from statekeep.run.observer import RunView
 from statekeep.run.probe import observer_for_this_process
-from statekeep.run.record import Resumed
 from statekeep.run.retention import Keep
-from statekeep.run.schedule import Schedule, check_interval
+from statekeep.run.schedule import check_interval, check_time_limit
 from statekeep.run.settings import Settings
-from statekeep.run.signals.catching import StopSignals
 from statekeep.run.step import Step, public_step
-from statekeep.run.step_checkpointer import StepCheckpointer
+from statekeep.snapshot.renaming import Rename, renamer
 from statekeep.snapshot.selection import NameFilter, Patterns
 from statekeep.storage.base import as_path
 from statekeep.storage.locating import Location, locate
 
 T = TypeVar("T")
-
-
-class _Parts(NamedTuple):
-    """What entering a run sets up."""
-
-    history: History
-    checkpointer: StepCheckpointer
-    loops: Loops
 
 
 class Run:
@@ -66,6 +56,11 @@ class Run:
         on_nan: What to do when a saved array holds a NaN and began with none: `"warn"` once, `"raise"` a
             `CheckpointError`, or `"ignore"`. The first two also mark the step, and keep the newest step without NaN.
         on_save: Called with each `Step` once it is durable, on rank 0 and in the training thread.
+        strict: Whether a step must fit `state` whole. If not, a resume restores what fits, and logs the rest.
+        rename: As for `restore`. It applies only to a step that does not fit as it is.
+        start_from: A step of another run, or that run's folder. If `folder` has no steps, the run is a fork of it.
+        metadata: Plain values, such as a config, that each step records. A resume logs those that differ.
+        time_limit: This long after entering, act as `stop` does.
 
     Raises:
         ValueError: An argument is not valid.
@@ -104,9 +99,16 @@ class Run:
         timeout: float | timedelta | None = None,
         on_nan: OnNan = "warn",
         on_save: Callable[[Step], object] | None = None,
+        strict: bool = True,
+        rename: Rename = None,
+        start_from: Location | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        time_limit: timedelta | None = None,
     ) -> None:
         check_interval(every)
+        check_time_limit(time_limit)
         check_on_nan(on_nan)
+        renamer(rename)
         if on_save is not None and not callable(on_save):
             raise TypeError(f"on_save must be a function that takes a Step, not a {type(on_save).__name__}.")
         check_template(name)
@@ -129,12 +131,16 @@ class Run:
             timeout=timeout,
             on_nan=on_nan,
             on_save=on_save,
+            strict=strict,
+            rename=rename,
+            start_from=None if start_from is None else as_path(locate(start_from), "start_from"),
+            metadata=options.copied_metadata(metadata),
+            time_limit=time_limit,
         )
         self._observer = observer_for_this_process(has_state=state is not None)
         self._settings = self._observer.adjust(settings)
-        self._signals = StopSignals(self._settings.signals)
-        self._parts: _Parts | None = None
-        """They stay after leaving, so that `step` does."""
+        self._last_entered: EnteredRun | None = None
+        """It stays after leaving, so that `step` does."""
         self._resources: contextlib.ExitStack | None = None
         """Set while the run is entered."""
 
@@ -144,46 +150,42 @@ class Run:
         settings = self._settings
         given = default_group() if settings.group is None else settings.group
         group = Group.of(None if given is False else given, settings.timeout)
-        history = History(settings.folder, settings.name, settings.keep)
-        checkpointer = StepCheckpointer(history, self._state, group, settings)
         with contextlib.ExitStack() as resources:
-            resources.enter_context(self._signals.catching())
-            resumed = checkpointer.open(settings.resume, resources)
-            if resumed is not None and group.rank == 0:
-                _warn_if_inexact(resumed, group)
-            gradients = adapters.watch_gradients(lambda: stateful_objects(self._state))
-            resources.callback(gradients.close)
-            loops = Loops(checkpointer, Schedule(settings.every), gradients, self._signals, resumed, self._observer)
-            step = resumed.progress.step if resumed else None
-            self._observer.note_entered(RunView(group, step, checkpointer.entry_fingerprints, checkpointer.wait))
-            self._parts, self._resources = _Parts(history, checkpointer, loops), resources.pop_all()
+            entered = EnteredRun(self._state, group, settings, self._observer, resources, sys._getframe(1))
+            self._last_entered, self._resources = entered, resources.pop_all()
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        parts, resources = self._entered(), self._resources
+        entered, resources = self._entered(), self._resources
         assert resources is not None
         try:
             with resources:
                 if error is not None:
+                    entered.leave_by_exception(error)
                     return
-                stop_signal = parts.loops.leave()
+                status = entered.leave()
         finally:
             self._resources = None
-            self._observer.note_leaving(parts.loops.progress, error)
-        parts.loops.warn_if_never_resumed()
-        parts.history.warn_if_metric_is_unreported()
-        if received := stop_signal or self._signals.received:
-            raise SystemExit(128 + received)
+            self._observer.note_leaving(entered.loops.progress, error)
+        entered.history.warn_if_metric_is_unreported()
+        if status or entered.signals.received:
+            raise SystemExit(status or 128 + (entered.signals.received or 0))
 
-    def _entered(self) -> _Parts:
-        if self._resources is None or self._parts is None:
+    def _entered(self) -> EnteredRun:
+        if self._resources is None or self._last_entered is None:
             raise RuntimeError("Enter the run first: `with Run(...) as run:`.")
-        return self._parts
+        return self._last_entered
 
     @property
     def step(self) -> int:
         """How many loop items are finished, which is 0 on a fresh start. It does not count optimizer updates."""
-        return self._parts.loops.step if self._parts else 0
+        return self._last_entered.read_step(sys._getframe(1)) if self._last_entered else 0
+
+    @property
+    def resumed(self) -> Step | None:
+        """The step that the run resumed from on entering, or that `start_from` named. None on a fresh start."""
+        resumed = self._last_entered and self._last_entered.resumed
+        return public_step(resumed.step) if resumed else None
 
     def epochs(self, n: int) -> Iterator[int]:
         """Loop over the epochs that are not finished yet. An epoch with none of the run's loops inside is one step.
@@ -201,7 +203,8 @@ class Run:
                     validate()
             ```
         """
-        return self._entered().loops.epochs(n)
+        entered = self._entered()
+        return entered.loops.epochs(entered.call(Kind.EPOCHS, n, sys._getframe(1)))
 
     def batches(self, loader: Iterable[T], until: int | None = None) -> Iterator[T]:
         """Loop over one pass of a loader, or over the rest of the pass that was under way. Each batch is one step.
@@ -222,7 +225,8 @@ class Run:
                     train(batch)
             ```
         """
-        return self._entered().loops.batches(loader, until)
+        entered = self._entered()
+        return entered.loops.batches(entered.call(Kind.BATCHES, until, sys._getframe(1)), adapters.as_loader(loader))
 
     def steps(self, n: int) -> Iterator[int]:
         """Loop over `range(run.step, n)`, for training that has no loader.
@@ -240,7 +244,8 @@ class Run:
                     train(torch.randn(2, 4))
             ```
         """
-        return self._entered().loops.steps(n)
+        entered = self._entered()
+        return entered.loops.steps(entered.call(Kind.STEPS, n, sys._getframe(1)))
 
     def report(self, **metrics: Any) -> None:
         """Ask for a checkpoint with these metrics, at the next save point.
@@ -259,7 +264,7 @@ class Run:
                     run.report(loss=validate())
             ```
         """
-        self._entered().loops.report(metrics)
+        self._entered().report(metrics)
 
     def save(self, step: int | None = None, metrics: Mapping[str, Any] | None = None) -> None:
         """Save now, for a loop of your own. Inside one of the run's loops, it saves at the next save point.
@@ -282,10 +287,46 @@ class Run:
                     run.save(step + 1)
             ```
         """
-        loops = self._entered().loops
+        entered = self._entered()
         if step is not None and (isinstance(step, bool) or int(step) != step or step < 0):
             raise ValueError(f"step must be a whole number from 0 up, not {step!r}.")
-        loops.save(None if step is None else int(step), dict(metrics or {}))
+        entered.save(None if step is None else int(step), dict(metrics or {}), sys._getframe(1))
+
+    def stop(self) -> None:
+        """Save at the next save point, wait for the write, and exit with status 75. The next launch goes on.
+
+        A call on any rank acts on all.
+
+        Raises:
+            RuntimeError: The run has not been entered.
+
+        Example:
+            ```python
+            with sk.Run("runs/stop", {"model": model}) as run:
+                for step in run.steps(3):
+                    if validate() < 0:
+                        run.stop()
+            ```
+        """
+        self._entered().schedule.request_stop()
+
+    def finish(self) -> None:
+        """End training for good: the loops end at the next save point, with a checkpoint.
+
+        A later launch does no step, though a fork with `start_from` goes on. A call on any rank acts on all.
+
+        Raises:
+            RuntimeError: The run has not been entered.
+
+        Example:
+            ```python
+            with sk.Run("runs/finish", {"model": model}) as run:
+                for epoch in run.epochs(100):
+                    if validate() < 10:
+                        run.finish()
+            ```
+        """
+        self._entered().schedule.request_finish()
 
     def wait(self) -> None:
         """Wait until the last save is durable.
@@ -301,8 +342,8 @@ class Run:
                 run.wait()  # Now another process can read the step.
             ```
         """
-        if self._parts is not None:
-            self._parts.checkpointer.wait()
+        if self._last_entered is not None:
+            self._last_entered.checkpointer.wait()
 
     def follow(self, timeout: float | timedelta | None = None) -> Iterator[Step]:
         """Yield the folder's steps, and then each new one as it is saved. Each number comes once.
@@ -329,8 +370,8 @@ class Run:
         return following.follow(self._observer.folder_to_read(self._settings.folder), self._settings.name, seconds)
 
     def _stored_steps(self) -> list[StoredStep]:
-        if self._parts is not None:
-            self._parts.checkpointer.wait_without_raising()
+        if self._last_entered is not None:
+            self._last_entered.checkpointer.wait_without_raising()
         return stored_steps.scan(self._observer.folder_to_read(self._settings.folder), self._settings.name).steps
 
     @property
@@ -348,13 +389,3 @@ class Run:
         """The best step by `keep`'s metric, or else by the one that the steps record. None if no step has it."""
         ranked = stored_steps.ranked(self._stored_steps(), self._settings.keep.metric, self._settings.keep.mode)
         return public_step(ranked[0]) if ranked else None
-
-
-def _warn_if_inexact(resumed: Resumed, group: Group) -> None:
-    if resumed.saved_ranks != group.size:
-        warn(
-            f"The step was saved by {resumed.saved_ranks} ranks and is resumed by {group.size}. The run goes on "
-            "from the same place in the epoch, but is no longer bit-identical."
-        )
-    if resumed.cast:
-        warn(f"{printable(resumed.cast[0])} was saved in another float type, so the run is no longer bit-identical.")

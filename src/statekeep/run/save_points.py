@@ -1,17 +1,31 @@
-"""What happens between two loop items: the ranks agree on whether to save, and on whether to stop."""
+"""What happens between two loop items: the ranks agree on whether to save, and on whether to stop or to finish."""
 
-import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 from statekeep.adapters.gradients import Gradients
-from statekeep.errors import warn
+from statekeep.errors import printable, warn
+from statekeep.run.history import Labels
 from statekeep.run.observer import Moment, Observer
 from statekeep.run.record import Progress, RankRecord, Resumed
 from statekeep.run.schedule import Schedule
 from statekeep.run.signals.catching import StopSignals
+from statekeep.run.state.parts import Parts
 from statekeep.run.step_checkpointer import StepCheckpointer
 
+STOPPED = 75
+"""The exit status for "try again later", which is EX_TEMPFAIL."""
+
 _MOST_POSTPONED = 200
+
+
+class LastWishes(NamedTuple):
+    """What any rank wants on leaving."""
+
+    save: bool
+    keep_the_place: bool
+    """It has called `stop` or `finish`, which need a save only if there are steps that none has."""
+    status: int
 
 
 class SavePoints:
@@ -22,61 +36,107 @@ class SavePoints:
         checkpointer: StepCheckpointer,
         schedule: Schedule,
         gradients: Gradients,
+        parts: Parts,
         signals: StopSignals,
-        resumed: Resumed | None,
         observer: Observer,
+        resumed: Resumed | None,
     ) -> None:
-        self._observer = observer
-        self._checkpointer, self._group = checkpointer, checkpointer.group
-        self._schedule, self._gradients, self._signals = schedule, gradients, signals
-        self._last_saved = resumed.progress if resumed else None
+        self._checkpointer, self._group, self._parts = checkpointer, checkpointer.group, parts
+        self._schedule, self._gradients, self._signals, self._observer = schedule, gradients, signals, observer
+        self.is_finished = resumed is not None and resumed.step.record.finished
+        self.last_saved = (resumed.progress.step, resumed.progress.epoch) if resumed else None
+        self._saved_weights = resumed.rank_record.notes.weights if resumed else None
         self._postponed = 0
         """At how many save points a save that is due has waited for pending gradients."""
+        self._misplaced_metrics: set[str] = set()
+        self.has_exited = False
 
     def reach(
         self, progress: Progress, moment: Moment, rank_record: Callable[[], RankRecord], *, must_save: bool = False
     ) -> None:
-        """Save if that is due and possible, and exit if a signal has come."""
+        """Save if that is due and possible, and exit if a signal or a stop has come."""
+        schedule = self._schedule
         self._gradients.end_item()
-        if self._observer.before_save_point(progress, moment):
-            self._schedule.request({})
-        is_due, signal, has_failed = self._group.maximum(
-            self._schedule.is_due(), self._signals.received or 0, self._checkpointer.has_failed()
+        is_wanted = self._observer.before_save_point(progress, moment)
+        is_due, has_metrics, finishes, status, has_failed = self._group.maximum(
+            is_wanted or schedule.is_due(),
+            bool(schedule.wishes.metrics),
+            schedule.wishes.finish,
+            self._exit_status(schedule.must_stop()),
+            self._checkpointer.has_failed(),
         )
         if has_failed:
             self._checkpointer.wait()
         self._checkpointer.announce()
-        saves = bool(is_due or signal or must_save) and self._gradients_allow_saving(must_save)
+        self.is_finished |= bool(finishes)
+        must_save = bool(must_save or has_metrics or self.is_finished)  # The next update would change the weights.
+        saves = bool(is_due or status or must_save) and self._gradients_allow_saving(must_save)
         if saves:
             self._save(progress, rank_record)
-            if signal:
+            if status and not (self.is_finished and status == STOPPED):
                 self._checkpointer.wait()
                 self._signals.note_saved()
-                raise SystemExit(128 + signal)
+                self.has_exited = True
+                raise SystemExit(status)
         self._observer.after_save_point(progress, moment, has_saved=saves)
         self._gradients.begin_item()
 
-    def agree_on_leaving(self, wants_save: bool) -> tuple[bool, int]:
-        """Whether any rank wants a last save, and the signal that any has received, or 0."""
-        any_wants_save, signal = self._group.maximum(wants_save, self._signals.received or 0)
-        return bool(any_wants_save), signal
+    def _exit_status(self, stops: bool) -> int:
+        return 128 + self._signals.received if self._signals.received else STOPPED * stops
 
-    def is_saved(self, progress: Progress) -> bool:
-        return progress == self._last_saved
+    def agree_on_leaving(self) -> LastWishes:
+        wishes = self._schedule.wishes
+        saves, finishes, status = self._group.maximum(wishes.save, wishes.finish, self._exit_status(wishes.stop))
+        self.is_finished |= bool(finishes)
+        return LastWishes(bool(saves), bool(finishes or status == STOPPED), status)
 
-    def add_requested_metrics(self, step: int) -> None:
-        self._checkpointer.add_metrics(step, self._schedule.requested or {})
+    def label_last_step(self) -> None:
+        """Add what the program has asked for to the step that is saved already."""
+        assert self.last_saved is not None
+        wishes, step, ranking = self._schedule.wishes, self.last_saved[0], self._checkpointer.ranking_metric
+        others = [name for name, mark in wishes.measured_on.items() if self._saved_weights not in (None, mark.sample)]
+        if others:
+            fate = f"{printable(ranking)} is left out, since it ranks the steps" if ranking in others else "it is added"
+            warn(
+                f"The weights have changed since the last loop saved step {step}, so {printable(', '.join(others))} "
+                f"was not measured on that step's; {fate}. run.save(metrics=...) replaces the step with the state as "
+                "it is now."
+            )
+        metrics = {name: value for name, value in wishes.metrics.items() if name != ranking or name not in others}
+        self._checkpointer.relabel(step, Labels(metrics, self.is_finished))
 
     def save_now(self, progress: Progress, rank_record: Callable[[], RankRecord]) -> None:
         self._gradients_allow_saving(must_save=True)  # For its warning.
         self._save(progress, rank_record)
 
     def _save(self, progress: Progress, rank_record: Callable[[], RankRecord]) -> None:
-        self._checkpointer.save(progress, rank_record, self._schedule.requested or {})
+        weights = self._parts.weights_mark()
+        self._warn_of_metrics_from_other_weights(weights.sample)
+
+        def with_weights() -> RankRecord:
+            record = rank_record()
+            record.notes.weights = weights.sample
+            return record
+
+        has_other_weights = self._saved_weights not in (None, weights.sample)
+        self._checkpointer.save(
+            progress, with_weights, Labels(self._schedule.wishes.metrics, self.is_finished, has_other_weights)
+        )
         self._schedule.note_saved()
-        self._last_saved, self._postponed = dataclasses.replace(progress), 0
+        self.last_saved, self._saved_weights, self._postponed = (progress.step, progress.epoch), weights.sample, 0
+
+    def _warn_of_metrics_from_other_weights(self, stored: int) -> None:
+        for name, weights in self._schedule.wishes.measured_on.items():
+            is_of_concern = weights.is_certain or name == self._checkpointer.ranking_metric
+            if stored != weights.sample and is_of_concern and name not in self._misplaced_metrics:
+                self._misplaced_metrics.add(name)
+                warn(
+                    f"The metric {printable(name)} is stored with other weights than the state had when it was "
+                    "reported. A step is saved between two loop items, so report after an item's update, not before it."
+                )
 
     def _gradients_allow_saving(self, must_save: bool) -> bool:
+        self._gradients.look_again()
         accumulating, unreachable = self._group.maximum(
             self._gradients.are_accumulating(), self._gradients.are_unreachable()
         )

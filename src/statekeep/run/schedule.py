@@ -1,9 +1,12 @@
-"""When a save is due."""
+"""When a save is due, and when the run is to stop."""
 
+import dataclasses
 import time
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
+
+from statekeep.run.state.parts import WeightsMark
 
 
 def check_interval(every: object) -> None:
@@ -12,33 +15,85 @@ def check_interval(every: object) -> None:
         raise ValueError(f"every must be a positive number of steps or a timedelta, not {every!r}.")
 
 
+def check_time_limit(limit: object) -> None:
+    if limit is not None and not (isinstance(limit, timedelta) and limit > timedelta(0)):
+        raise ValueError(f"time_limit must be a positive timedelta, not {limit!r}.")
+
+
+def as_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for name, value in metrics.items():
+        try:
+            numbers[str(name)] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"The metric {name} must be one number, and is a {type(value).__name__}.") from None
+    return numbers
+
+
+@dataclasses.dataclass(frozen=True)
+class Wishes:
+    """What the program has asked for since the last save."""
+
+    save: bool = False
+    stop: bool = False
+    finish: bool = False
+    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    measured_on: Mapping[str, WeightsMark] = dataclasses.field(default_factory=dict)
+    """For each metric, the weights when it was reported."""
+
+
 class Schedule:
-    def __init__(self, every: int | timedelta | None) -> None:
+    def __init__(self, every: int | timedelta | None, time_limit: timedelta | None, entered: float) -> None:
         self._every = every
-        self._passed_multiple = False
+        self._deadline = None if time_limit is None else entered + time_limit.total_seconds()
+        self._passed_multiple = self._has_made_progress = False
         self._last_save = time.monotonic()
-        self.requested: dict[str, float] | None = None
-        """The metrics that the program has asked to be saved with the next step. None if it has asked for no save."""
+        self.wishes = self._held = Wishes()
+        self.requests = 0
+        """How often the program has asked for anything."""
 
-    def request(self, metrics: Mapping[str, Any]) -> None:
-        numbers = {}
-        for name, value in metrics.items():
-            try:
-                numbers[str(name)] = float(value.item() if hasattr(value, "item") else value)
-            except (TypeError, ValueError, RuntimeError):
-                raise TypeError(f"The metric {name} must be one number, and is a {type(value).__name__}.") from None
-        self.requested = {**(self.requested or {}), **numbers}
+    def request_save(self, metrics: Mapping[str, float], weights: WeightsMark | None = None) -> None:
+        measured_on = {**self.wishes.measured_on, **(dict.fromkeys(metrics, weights) if weights else {})}
+        self._request(save=True, metrics={**self.wishes.metrics, **metrics}, measured_on=measured_on)
 
-    def drop_request(self) -> None:
-        self.requested = None
+    def request_stop(self) -> None:
+        self._request(stop=True)
+
+    def request_finish(self) -> None:
+        self._request(finish=True)
+
+    def _request(self, **changes: Any) -> None:
+        self.wishes, self.requests = dataclasses.replace(self.wishes, **changes), self.requests + 1
+
+    def hold_requests(self) -> None:
+        """Those made so far survive `drop_requests`, until the next save."""
+        self._held = self.wishes
+
+    def settle_stop(self, *, is_new: bool) -> None:
+        """A stop that replayed code has asked for counts only if that code did not ask for it the first time."""
+        self._held = dataclasses.replace(self._held, stop=self._held.stop or (self.wishes.stop and is_new))
+        self.wishes = dataclasses.replace(self.wishes, stop=self._held.stop)
+
+    def drop_requests(self) -> None:
+        self.wishes = self._held
 
     def note_step(self, step: int) -> None:
         self._passed_multiple |= isinstance(self._every, int) and step % self._every == 0
+        self._has_made_progress = True
 
     def note_saved(self) -> None:
-        self.requested, self._passed_multiple, self._last_save = None, False, time.monotonic()
+        self.wishes = self._held = Wishes()
+        self._passed_multiple, self._last_save = False, time.monotonic()
+
+    def note_own_step(self) -> None:
+        self._has_made_progress = True
 
     def is_due(self) -> bool:
         every = self._every
         is_time = isinstance(every, timedelta) and time.monotonic() - self._last_save >= every.total_seconds()
-        return self._passed_multiple or is_time or self.requested is not None
+        return self._passed_multiple or is_time or self.wishes.save
+
+    def must_stop(self) -> bool:
+        """A launch does one step at least, or else a slow start would be all that any launch does."""
+        is_out_of_time = self._deadline is not None and time.monotonic() >= self._deadline
+        return self.wishes.stop or (is_out_of_time and self._has_made_progress)

@@ -1,8 +1,8 @@
 """The checkpointer for a folder of numbered steps, on every rank together."""
 
 import contextlib
+import errno
 import functools
-import glob
 import time
 import warnings
 from collections.abc import Callable
@@ -11,35 +11,36 @@ from statekeep.adapters import table as adapters
 from statekeep.adapters.registered import PerRank
 from statekeep.api import options
 from statekeep.api.background import Write, free_spare_buffers, queue_for
-from statekeep.api.reading import read_with, restore_together
 from statekeep.api.save import FolderSaved, save_folder
 from statekeep.distributed.group import Group
 from statekeep.distributed.save import JointSave
-from statekeep.errors import CheckpointWarning, CorruptCheckpointError, MismatchError, UnsupportedValueError, printable
-from statekeep.native import tree_json
+from statekeep.errors import (
+    CheckpointError,
+    CheckpointWarning,
+    CorruptCheckpointError,
+    UnsupportedValueError,
+    printable,
+)
+from statekeep.native import steps
 from statekeep.native.destination import Destination
 from statekeep.native.folder_writer import LinkSource
-from statekeep.native.hashing import content_hashes
 from statekeep.native.manifest import StepRecord
-from statekeep.native.steps import RUN_KEY, StoredStep, without_run
-from statekeep.objects import apply
-from statekeep.objects.build import Builder
-from statekeep.objects.capture import capture
-from statekeep.objects.match import Match, match
+from statekeep.native.steps import RUN_KEY, StoredStep
+from statekeep.objects.capture import Walked, capture, to_snapshot
 from statekeep.run.checkpointer import Checkpointer
-from statekeep.run.fingerprints import fingerprints_of
-from statekeep.run.history import Candidates, History, NextSave, log
+from statekeep.run.history import Candidates, History, Labels, NextSave, log
 from statekeep.run.nan_alarm import NanAlarm
-from statekeep.run.record import Progress, RankRecord, Resumed
+from statekeep.run.record import Notes, Progress, RankRecord, Resumed
+from statekeep.run.restorer import Restorer, is_made_by, warn_of_lost_objects
 from statekeep.run.settings import Settings
+from statekeep.run.state.fingerprints import fingerprints_of
 from statekeep.run.step import public_step
 from statekeep.runtime import threads
-from statekeep.snapshot import selection
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.nan import names_with_nan
 from statekeep.snapshot.selection import NameFilter
-from statekeep.snapshot.tree import Branch, Snapshot, key_name
+from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.base import Path
 
 
@@ -51,24 +52,28 @@ class StepCheckpointer(Checkpointer):
         self._writers = options.writer_ranks(settings.writers, group)
         if settings.background:
             group.check_background_saves()
-        self.group = group
-        self._history, self._state, self._name_filter = history, state, settings.name_filter
-        self._link_unchanged, self._on_save = settings.link_unchanged, settings.on_save
+        self.group, self.ranking_metric = group, settings.keep.metric
+        self._history, self._settings = history, settings
+        with group.together("check the state"):
+            self.restorer = Restorer(state, group, settings)
         self._nan_alarm = NanAlarm(settings.on_nan, is_leader=group.rank == 0)
         self._unannounced: StoredStep | None = None
         self._known_arrays: set[str] = set()
         """The names of the arrays that this rank has had so far."""
+        self._lost_objects: set[str] = set()
 
     def open(self, resume: str | int | bool, resources: contextlib.ExitStack) -> Resumed | None:
         """Lock the folder, and resume if there is a step. Closing `resources` waits for the last write and unlocks."""
-        history, group = self._history, self.group
+        history, group, source = self._history, self.group, self._settings.start_from
         queue_for(history.folder).wait()  # A run that Ctrl-C ended in this process may still be writing.
         resources.callback(self._close)
         group.on_leader("lock the run's folder", history.lock)
         candidates = group.on_leader("choose a step", lambda: history.candidates(resume), Candidates)
         if not candidates.names or (self._nan_alarm.is_on and not candidates.knows_nan_at_start):
-            self._check_first_state(will_be_restored=bool(candidates.names))
-        return self._resume(candidates)
+            self._check_first_state(will_be_restored=bool(candidates.names or source))
+        resumed = self._fork(source) if source is not None and not candidates.names else self._resume(candidates)
+        self._known_arrays.update(self.restorer.array_names)
+        return resumed
 
     def _close(self) -> None:
         try:
@@ -99,30 +104,33 @@ class StepCheckpointer(Checkpointer):
             own = names_with_nan({name: array.local_part() for array, name in arrays().items()})
             return sorted({name for names in exchange.gather(own, list[str]) or () for name in names})
 
-    def _capture(self) -> Snapshot:
-        snapshot = capture(self._state, self._name_filter, None if self.group.is_local else self.group.rank)
-        tree = snapshot.tree
-        if type(tree) is not Branch or tree.kind == "ranks" or RUN_KEY in tree.items:
-            raise UnsupportedValueError(f'A run\'s state must be a dict or a model, without the key "{RUN_KEY}".')
+    def _capture(self, walked: Walked | None = None) -> Snapshot:
+        snapshot = to_snapshot(walked or self.restorer.walk(), self._settings.name_filter)
         return options.refuse_shards(snapshot) if self.group.is_local else snapshot
+
+    def fingerprints(self) -> dict[str, int]:
+        return fingerprints_of(self.restorer.own_tree())
 
     # Saving.
 
-    def save(self, progress: Progress, rank_record: Callable[[], RankRecord], metrics: dict[str, float]) -> None:
+    def save(self, progress: Progress, rank_record: Callable[[], RankRecord], labels: Labels) -> None:
         """`rank_record` is called along with capturing the state, so that every rank hears if it fails."""
         started = time.perf_counter()
         self.wait()
         history, group = self._history, self.group
         target = group.on_leader(
-            "name the step", lambda: history.next_save(progress.step, progress.epoch, metrics), NextSave
+            "name the step", lambda: history.next_save(progress.step, progress.epoch, labels), NextSave
         )
         place, link_from = history.folder / target.name, None
-        if self._link_unchanged and target.newest:
+        if self._settings.link_unchanged and target.newest:
             link_from = LinkSource(history.folder / target.newest[0], is_same_step=target.newest[1] == progress.step)
 
         def capture_step() -> Snapshot:
-            snapshot = self._capture()
-            record = {RUN_KEY: {**progress.to_state(), "ranks": PerRank(rank_record().to_state())}}
+            walked = self.restorer.walk()
+            snapshot, own = self._capture(walked), rank_record()
+            snapshot.metadata, own.notes.grown = self._settings.metadata, self.restorer.outline.growth(walked)
+            self._warn_of_lost_objects(own.notes)
+            record = {RUN_KEY: {**progress.to_state(), "ranks": PerRank(own.to_state())}}
             snapshot.tree.items.update(capture(record, NameFilter(), group.rank).tree.items)
             return snapshot
 
@@ -143,6 +151,13 @@ class StepCheckpointer(Checkpointer):
         save_folder(job, capture_step, background=self._background, on_start=note_write, on_durable=on_durable)
         if not self._background:
             self.wait()
+
+    def _warn_of_lost_objects(self, notes: Notes) -> None:
+        remade = notes.journal.remade() if notes.journal else []
+        new = {name: cls for name, cls in notes.grown.objects.items() if name not in self._lost_objects}
+        if lost := {name: cls for name, cls in new.items() if not is_made_by(name, remade)}:
+            self._lost_objects.update(lost)
+            warn_of_lost_objects(lost)
 
     def _note_saved(self, place: Path, started: float, saved: FolderSaved) -> None:
         """Called in the thread that wrote."""
@@ -167,10 +182,10 @@ class StepCheckpointer(Checkpointer):
         if self._write is not None and not self._write.has_ended:
             return
         step, self._unannounced = self._unannounced, None
-        if step is not None and self._on_save is not None:
+        if step is not None and self._settings.on_save is not None:
             generators = adapters.generator_states()
             try:
-                self._on_save(public_step(step))
+                self._settings.on_save(public_step(step))
             finally:  # When a write ends is chance, so what the callback draws must not reach training.
                 adapters.set_generator_states(generators)
         self._nan_alarm.warn_if_noted()
@@ -183,9 +198,15 @@ class StepCheckpointer(Checkpointer):
             super().wait()
         self._nan_alarm.raise_if_noted()
 
-    def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
+    def relabel(self, step: int, labels: Labels) -> None:
         self.wait()
-        self.group.on_leader("record the metrics", lambda: self._history.add_metrics(step, metrics))
+        self.group.on_leader("record the metrics", lambda: self._history.relabel(step, labels))
+
+    def mark_as_going_on(self, step: int) -> None:
+        """This needs no other rank, since one may be leaving alone."""
+        self.wait()
+        if self.group.rank == 0:
+            self._history.mark_as_going_on(step)
 
     # Resuming.
 
@@ -193,20 +214,19 @@ class StepCheckpointer(Checkpointer):
         """Try each candidate in turn, falling back past the damaged ones."""
         history, group = self._history, self.group
         failures: dict[str, str] = {}
-        overwritten: set[str] = set()
-        for name in candidates.names:
+        for name, record in zip(candidates.names, candidates.records, strict=True):
             try:
-                resumed = self._restore(name, self._name_filter, overwritten)
+                resumed = self.restorer.restore(StoredStep(history.folder / name, record, ""))
             except CorruptCheckpointError as error:
                 failures[name] = str(error)
                 if group.rank == 0:
                     log.warning("statekeep: falling back from %s: %s", printable(name), str(error).splitlines()[0])
                 continue
             with_nan = None
-            if self._nan_alarm.is_on and name in candidates.unsearched:
-                with_nan = self._names_with_nan(lambda: trees.arrays(self._capture().tree))
+            if self._nan_alarm.is_on and record.has_nan is None:
+                with_nan = self._names_with_nan(lambda: trees.arrays(self.restorer.own_tree()))
             note_resumed = functools.partial(history.note_resumed, name, failures, with_nan)
-            record = group.on_leader("resume", note_resumed, StepRecord)
+            record.has_nan = group.on_leader("resume", note_resumed, StepRecord).has_nan
             if record.has_nan:
                 self._nan_alarm.warn_of_resuming(record.step, history.newest_without_nan())
             return resumed
@@ -214,49 +234,29 @@ class StepCheckpointer(Checkpointer):
             group.on_leader("resume", lambda: history.raise_none_loads(failures))
         return None
 
-    def _restore(self, name: str, name_filter: NameFilter, overwritten: set[str]) -> Resumed:
-        """`overwritten` gathers the entries that each try has written to. A later try must overwrite them all."""
-        group = self.group
+    def _fork(self, source: Path) -> Resumed:
+        child, record = self.group.on_leader("find start_from", lambda: _step_to_fork(source), tuple[str, StepRecord])
+        record.goes_on, record.finished = record.goes_on or record.finished, False
+        resumed = self.restorer.restore(StoredStep(source / child if child else source, record, ""))
+        if record.nan_at_start is not None:
+            self._history.nan_at_start = record.nan_at_start
+        if self.group.rank == 0:
+            log.warning("statekeep: started from step %d in %s", record.step, printable(resumed.step.place))
+        return resumed
 
-        def checked_match(stored: Snapshot) -> Match:
-            snapshot = selection.for_rank(without_run(stored), group.rank)
-            matched = match(self._state, selection.select(snapshot, name_filter=name_filter), name_filter)
-            apply.check(matched, strict=True)
-            self._known_arrays.update(trees.arrays(without_run(stored).tree).values())
-            if spoiled := sorted(overwritten.intersection(snapshot.excluded)):
-                raise MismatchError(
-                    f"{stored.source} leaves out {printable(spoiled[0])}, which a damaged step has overwritten. "
-                    "Pass that step as resume."
-                )
-            overwritten.update(matched.findings.restored)
-            return matched
 
-        def read(stored: Snapshot) -> Resumed:
-            with group.together("read the run's counters"):
-                items = dict(stored.tree.items[RUN_KEY].items)
-                by_rank = items.pop("ranks").items
-                progress = Progress.from_state(Builder(name).build(Branch("dict", items)))
-                rank_record = RankRecord.from_state(Builder(name).build(by_rank.get(group.rank, by_rank[0])))
-            _, report = restore_together(group, lambda: checked_match(stored))
-            return Resumed(name, progress, rank_record, len(by_rank), report.cast)
-
-        return read_with(self._history.folder / name, group, read)
-
-    def entry_fingerprints(self) -> dict[str, int]:
-        return fingerprints_of(selection.for_rank(self._capture(), self.group.rank).tree)
-
-    def fingerprints(self) -> dict[str, int]:
-        """For each top-level key of the state, a number that changes whenever anything under it does."""
-        tree = self._capture().tree
-        arrays = list(trees.arrays(tree))
-        hashes = dict(zip(arrays, content_hashes(array.local_part() for array in arrays), strict=True))
-        encoded = {key_name(key): tree_json.encode(node, lambda a: hash(hashes[a])) for key, node in tree.items.items()}
-        return {key: hash(ascii(node)) for key, node in encoded.items()}
-
-    def restore_changed(self, resumed: Resumed, fingerprints: dict[str, int]) -> None:
-        """Restore again each top-level key that has changed, on any rank, since it had these fingerprints."""
-        now = self.fingerprints()
-        # The last flag keeps the message from being empty when the state is.
-        flags = self.group.maximum(*(now.get(key) != number for key, number in fingerprints.items()), False)
-        if changed := [glob.escape(key) for key, flag in zip(fingerprints, flags, strict=False) if flag]:
-            self._restore(resumed.name, self._name_filter.narrowed_to(changed), set())
+def _step_to_fork(source: Path) -> tuple[str, StepRecord]:
+    """The name of the step's folder in `source`, which is empty if `source` is the step, and its record."""
+    if source.kind() is None:
+        raise FileNotFoundError(errno.ENOENT, "start_from names nothing", str(source))
+    if source.kind() == "folder":
+        if (step := steps.step_at(source)) is not None:
+            if source.expected_step not in (None, step.number):
+                raise FileNotFoundError(errno.ENOENT, f"Step {source.expected_step} has been pruned", str(source))
+            return "", step.record
+        if (step := steps.latest(source)) is not None:
+            return step.place.name, step.record
+    raise CheckpointError(
+        f"start_from must be a step of a run, or a run's folder, and {source} is neither. To start from the weights "
+        "in another checkpoint, call statekeep.restore before entering the run."
+    )

@@ -9,6 +9,7 @@ from statekeep.adapters.base import Adapter, ArrayType, LiveBranch, ReadTarget, 
 from statekeep.adapters.gradients import Gradients
 from statekeep.adapters.loaders import Loader
 from statekeep.adapters.torch import generators, gradients, loader, modules, optimizer, tensors
+from statekeep.adapters.training import TrainingObject
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.values import Tagged
 
@@ -53,8 +54,13 @@ class TorchAdapter(Adapter):
     def as_loader(self, value: Any) -> Loader | None:
         return loader.as_loader(value)
 
+    def as_training_object(self, value: Any) -> TrainingObject | None:
+        if isinstance(value, torch.nn.Module):
+            return modules.Model(value)
+        return optimizer.Groups(value) if isinstance(value, torch.optim.Optimizer) else None
+
     def watch_gradients(self, find_objects: Callable[[], Sequence[Any]]) -> Gradients:
-        return gradients.TorchGradients(find_objects())
+        return gradients.TorchGradients(find_objects)
 
     def keep_signal_handlers(self, signals: Sequence[int]) -> None:
         loader.keep_signal_handlers(signals)

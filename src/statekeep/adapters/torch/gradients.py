@@ -1,14 +1,15 @@
-"""Tell whether optimizers hold gradients that no step has used, and save those that they do hold.
+"""Tell whether optimizers hold gradients that no step has used, and save the gradients that no step has used.
 
 `.grad is None` does not tell, since a loop may clear gradients before its next backward pass rather than
 after its step. So each step notes the gradients that it used, by identity and version.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from statekeep.adapters.gradients import Gradients
 from statekeep.adapters.torch import private
@@ -22,93 +23,120 @@ def _change_count(grad: torch.Tensor) -> int:
     return private.change_count(grad) + private.change_count(local(grad))
 
 
-class _Watched:
-    """An optimizer, and the gradients that its last step used."""
+class _Steps:
+    """Hears of every optimizer's steps, so that one which enters the state later has been watched too."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizer = optimizer
-        self.stepped = False
-        self._used: dict[int, tuple[Any, int]] = {}
-        self.hook = optimizer.register_step_post_hook(self.note_step)
+    def __init__(self) -> None:
+        self.stepped: set[int] = set()
+        """The `id` of each optimizer that has stepped in this item."""
+        self.has_compiled_step = False
+        self._used: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, int]]] = weakref.WeakKeyDictionary()
+        self.hook = register_optimizer_step_post_hook(self._after_step)
 
-    def parameters(self) -> list[torch.Tensor]:
-        return parameters_of(self.optimizer)
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling():  # Whatever is read here, the compiler would guard on, and compile again for.
+            self.has_compiled_step = True
+        else:
+            self.note_step(optimizer)
 
-    def note_step(self, *_: object) -> None:
-        self.stepped = True
-        grads = (parameter.grad for parameter in self.parameters())
-        self._used = {id(grad): (weakref.ref(grad), _change_count(grad)) for grad in grads if grad is not None}
+    def note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.stepped.add(id(optimizer))
+        grads = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
+        self._used[optimizer] = {id(grad): (weakref.ref(grad), _change_count(grad)) for grad in grads}
 
     def is_pending(self, grad: torch.Tensor | None) -> bool:
         if grad is None:
             return False
-        used = self._used.get(id(grad))
-        if used is not None and used[0]() is grad and used[1] == _change_count(grad):
-            return False
+        for by_id in self._used.values():
+            if (used := by_id.get(id(grad))) is not None and used[0]() is grad and used[1] == _change_count(grad):
+                return False
         return bool((private.sparse_values(grad) if grad.is_sparse else local(grad)).any())
 
 
 class TorchGradients(Gradients):
-    def __init__(self, objects: Sequence[Any]) -> None:
+    def __init__(self, find_objects: Callable[[], Sequence[Any]]) -> None:
         with PYTORCH.needed_for("A Run in a program that has imported PyTorch"):
-            scaler_class = torch.amp.GradScaler
-        # A wrapper, such as a Noam schedule, may report an optimizer's state as its own.
-        candidates = {id(found): found for item in objects for found in (item, getattr(item, "optimizer", None))}
-        self._watched = [_Watched(item) for item in candidates.values() if isinstance(item, torch.optim.Optimizer)]
-        self._scalers = [item for item in objects if isinstance(item, scaler_class)]
-        self._scaler_records: list[Any] = []
-        modules = (child for item in objects if isinstance(item, torch.nn.Module) for child in item.modules())
-        self._sharded = [module for module in modules if private.is_fsdp2(module)]
+            self._scaler_class = torch.amp.GradScaler
+        self._find_objects = find_objects
+        self.look_again()
+        self._steps = _Steps()
         self.begin_item()
 
+    def look_again(self) -> None:
+        objects = self._find_objects()
+        # A wrapper, such as a Noam schedule, may report an optimizer's state as its own.
+        candidates = {id(found): found for item in objects for found in (item, getattr(item, "optimizer", None))}
+        self._optimizers = [item for item in candidates.values() if isinstance(item, torch.optim.Optimizer)]
+        self._scalers = [item for item in objects if isinstance(item, self._scaler_class)]
+        self._models = [item for item in objects if isinstance(item, torch.nn.Module)]
+        self._loose = [item for item in objects if isinstance(item, torch.Tensor) and item.is_leaf]
+        self._sharded = [module for model in self._models for module in model.modules() if private.is_fsdp2(module)]
+
     def close(self) -> None:
-        for watched in self._watched:
-            watched.hook.remove()
+        self._steps.hook.remove()
 
     def begin_item(self) -> None:
         self._scaler_records = [private.scaler_record(scaler) for scaler in self._scalers]
-        for watched in self._watched:
-            watched.stepped = False
+        self._steps.stepped.clear()
+        self._steps.has_compiled_step = False
 
     def end_item(self) -> None:
         """A step that a scaler skipped fires no hook, and uses up the gradients all the same."""
         for record in self._scaler_records:
-            for watched in self._watched:
-                if not watched.stepped and private.scaler_stepped(record, watched.optimizer):
-                    watched.note_step()
+            for optimizer in self._not_stepped():
+                if private.scaler_stepped(record, optimizer):
+                    self._steps.note_step(optimizer)
+
+    def _not_stepped(self) -> list[torch.optim.Optimizer]:
+        """A compiled step does not say whose it is or what it used. Its gradients count as pending, and are saved."""
+        steps = self._steps
+        return [] if steps.has_compiled_step else [each for each in self._optimizers if id(each) not in steps.stepped]
 
     def are_accumulating(self) -> bool:
         """An optimizer that has just stepped does not count: in a GAN, it may always have pending gradients."""
-        return self.are_unreachable() or any(
-            watched.is_pending(parameter.grad)
-            for watched in self._watched
-            if not watched.stepped
-            for parameter in watched.parameters()
-        )
+        waiting = (parameter for optimizer in self._not_stepped() for parameter in parameters_of(optimizer))
+        return self.are_unreachable() or any(self._steps.is_pending(parameter.grad) for parameter in waiting)
 
     def are_unreachable(self) -> bool:
         return any(True for module in self._sharded for _ in private.unreduced_gradients(module))
 
+    def _parameter_lists(self) -> list[list[torch.Tensor]]:
+        """Each optimizer's, and last those of no optimizer in the state, which the program may update by hand."""
+        lists = [parameters_of(optimizer) for optimizer in self._optimizers]
+        owned = {id(parameter) for parameters in lists for parameter in parameters}
+        every = (*(parameter for model in self._models for parameter in model.parameters()), *self._loose)
+        return [*lists, list({id(parameter): parameter for parameter in every if id(parameter) not in owned}.values())]
+
     def state(self) -> list[dict[str, Any]]:
         """The pending gradients, and which others are zeros rather than None: optimizers treat the two differently."""
         states = []
-        for watched in self._watched:
-            grads = {i: p.grad for i, p in enumerate(watched.parameters()) if p.grad is not None}
-            pending = {i: local(grad).to_dense() for i, grad in grads.items() if watched.is_pending(grad)}
+        for parameters in self._parameter_lists():
+            grads = {i: p.grad for i, p in enumerate(parameters) if p.grad is not None}
+            pending = {i: local(grad).to_dense() for i, grad in grads.items() if self._steps.is_pending(grad)}
             sparse = [i for i, grad in grads.items() if grad.is_sparse]
             states.append({"present": list(grads), "sparse": sparse, "pending": pending})
         return states
 
     def load(self, states: list[dict[str, Any]], *, with_values: bool) -> None:
-        for watched, state in zip(self._watched, states, strict=False):
+        self.look_again()
+        for parameters, state in zip(self._parameter_lists(), states, strict=False):
             present, sparse = set(state["present"]), set(state["sparse"])
-            for index, parameter in enumerate(watched.parameters()):
+            for index, parameter in enumerate(parameters):
                 values = state["pending"].get(index) if with_values else None
                 if index in sparse:
                     parameter.grad = None if values is None else values.to(parameter.device).to_sparse(1)
-                elif index in present and parameter.requires_grad:
-                    parameter.grad = torch.zeros_like(parameter)
-                    if values is not None:
-                        local(parameter.grad).copy_(values)
+                elif index in present:
+                    _fill_gradient(parameter, values)
                 else:
                     parameter.grad = None
+
+
+@torch.no_grad()
+def _fill_gradient(parameter: torch.Tensor, values: torch.Tensor | None) -> None:
+    """In place if it has one, which may be a view of a buffer, or lie at an address that a CUDA graph has captured."""
+    if parameter.grad is None or parameter.grad.is_sparse:
+        parameter.grad = torch.empty_like(parameter)
+    if values is None:
+        local(parameter.grad).zero_()
+    else:
+        local(parameter.grad).copy_(values)

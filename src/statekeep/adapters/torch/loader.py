@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from statekeep.adapters.generators import SEED_COUNT, GlobalGenerator, Seeds, Use, derive_seed
-from statekeep.adapters.loaders import Loader, Pass, SeekableLoader
+from statekeep.adapters.loaders import Loader, Pass, SeekableLoader, scratch_copy
 from statekeep.adapters.torch import private
 from statekeep.adapters.torch.generators import GlobalTorchGenerator, draw_seed
 
@@ -44,6 +44,21 @@ class _AnyDataLoader(Loader):
         # The workers count, since each has its own part of a stream.
         return {**super().outline(), "batch_size": batch_size, "workers": self.source.num_workers}
 
+    def kind(self) -> str:
+        return f"{super().kind()} of {type(self.source.dataset).__qualname__}"
+
+    def attributes(self) -> dict[str, Any]:
+        return Loader(self.source.dataset).attributes()
+
+    def scratch_copy(self) -> Loader:
+        loader = copy.copy(self.source)
+        private.forget_workers(loader)
+        private.set_loader_options(loader, dataset=scratch_copy(loader.dataset))
+        return type(self)(loader)
+
+    def innermost_dataset(self) -> Any:
+        return None if self.source.num_workers else self.source.dataset
+
     def draw_seeds(self, generators: Sequence[GlobalGenerator]) -> list[int]:
         """All from the one generator that the loader itself would have shuffled with."""
         owned = (getattr(owner, "generator", None) for owner in (self.source, *_samplers(self.source)))
@@ -73,6 +88,8 @@ class _IterableStyle(_AnyDataLoader):
 
 class _MapStyle(_AnyDataLoader, SeekableLoader):
     """Runs an inner loader with the user's settings, whose items are whole batches. Its workers persist if asked to."""
+
+    references = 2
 
     def __init__(self, source: Any) -> None:
         super().__init__(source)

@@ -1,14 +1,17 @@
 """Restore an optimizer, new or used, with each parameter getting its own slots, such as Adam's moments."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from statekeep.adapters.base import LiveBranch, MatchContext, Role
 from statekeep.adapters.torch import tensors
+from statekeep.adapters.training import TrainingObject
 from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.outline import optimizer_groups
 from statekeep.snapshot.tree import Branch, Node, key_name, prefix_of
 
 # The slots of PyTorch's own optimizers that have their parameter's shape. Others, such as Adafactor's, do not.
@@ -36,6 +39,26 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+class Groups(TrainingObject):
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def layout(self, weights: Sequence[Any]) -> list[list[int]]:
+        """Each group's parameters by their places among the weights, with -1 for any other."""
+        places = {id(weight): place for place, weight in enumerate(weights)}
+        return [[places.get(id(each), -1) for each in group["params"]] for group in self._optimizer.param_groups]
+
+    def take_layout(self, layout: list[list[int]], weights: Sequence[Any]) -> None:
+        groups = self._optimizer.param_groups
+        del groups[len(layout) :]
+        if all(0 <= place < len(weights) for group in layout for place in group):
+            groups += [dict(groups[0]) for _ in layout[len(groups) :]]
+            for group, places in zip(groups, layout, strict=True):
+                group["params"] = [weights[place] for place in places]
+        for dropped in set(self._optimizer.state).difference(parameters_of(self._optimizer)):
+            del self._optimizer.state[dropped]
+
+
 class _StoredParameter(NamedTuple):
     group: int
     key: Any
@@ -48,6 +71,7 @@ class _OptimizerMatch:
         self._parameters = parameters_of(optimizer)
         self._context, self._stored, self._name = context, context.stored, name
         self._groups_name, self._slots_name = f"{prefix_of(name)}param_groups", f"{prefix_of(name)}state"
+        self._is_regrouped = False
         self._settings: list[_Planned] | None = None
         """For each group. It stays None if the optimizer does not fit."""
         self._slots: dict[int, _Planned] = {}
@@ -58,19 +82,50 @@ class _OptimizerMatch:
         if self._groups_name not in self._stored.branches and not self._stored.is_excluded(self._groups_name):
             context.note_missing(self._groups_name)
             return
+        if context.may_reshape(self._name) and self._name in self._stored.branches:
+            self._take_stored_groups()
         keys = self._stored_keys()
         stored = [_StoredParameter(number, key) for number, group in enumerate(keys) for key in group]
-        pairs = self._pair_parameters(stored)
-        stored_groups = None if pairs is None else self._pair_groups(pairs, len(keys))
-        if pairs is None or stored_groups is None:
+        names = self._stored_names(len(stored))
+        if context.keeps_what_fits and any(names):
+            self._match_shared_parameters([None if at is None else stored[at] for at in self._find_by_name(names)])
+        elif (pairs := self._pair_parameters(stored)) is None or (
+            groups := self._pair_groups(pairs, len(keys))
+        ) is None:
             context.mark_used(self._name)
             return
-        self._settings = [self._match_settings(*pair) for pair in zip(self._groups, stored_groups, strict=True)]
-        for position, (parameter, pair) in enumerate(zip(self._parameters, pairs, strict=True)):
-            if slots := self._match_slots(parameter, f"{self._slots_name}/{key_name(pair.key)}"):
-                self._slots[position] = slots
+        else:
+            self._settings = [self._match_settings(*pair) for pair in zip(self._groups, groups, strict=True)]
+            self._match_all_slots(pairs)
         if self._slots_name in self._stored.leaves:  # No parameter has slots yet.
             context.mark_used(self._slots_name)
+
+    def _take_stored_groups(self) -> None:
+        """Plan to give the optimizer the file's groups, if the target has all their parameters."""
+        names = optimizer_groups(self._stored.branches[self._name]) or []
+        parameters = [self._context.array_named(name) for group in names for name in group]
+        if parameters and all(parameter is not None for parameter in parameters):
+            positions = itertools.count()
+            self._groups = [{"params": [next(positions) for _ in group]} for group in names]
+            self._parameters, self._is_regrouped = parameters, True
+
+    def _match_shared_parameters(self, pairs: list[_StoredParameter | None]) -> None:
+        """A group takes the settings of the first stored group that it shares a parameter with."""
+        remaining, self._settings = iter(pairs), []
+        for number, group in enumerate(self._groups):
+            shared = [pair.group for _ in group["params"] if (pair := next(remaining))]
+            self._settings.append(self._match_settings(group, shared[0]) if shared else {})
+            if not shared:
+                self._context.note_missing(f"{self._groups_name}/{number}")
+        for position, (parameter, pair) in enumerate(zip(self._parameters, pairs, strict=True)):
+            if pair is None:
+                self._context.note_missing(f"{self._slots_name} of {self._context.name_of(parameter) or position}")
+        self._match_all_slots(pairs)
+
+    def _match_all_slots(self, pairs: Sequence[_StoredParameter | None]) -> None:
+        for position, (parameter, pair) in enumerate(zip(self._parameters, pairs, strict=True)):
+            if pair and (slots := self._match_slots(parameter, f"{self._slots_name}/{key_name(pair.key)}")):
+                self._slots[position] = slots
 
     def _stored_keys(self) -> list[list[Any]]:
         """Each stored group's `params`. If they were excluded, the target's stand in."""
@@ -81,17 +136,14 @@ class _OptimizerMatch:
                 return [group or [] for group in keys]
         return [group["params"] for group in self._groups]
 
-    def _pair_parameters(self, stored: list[_StoredParameter]) -> list[_StoredParameter] | None:
-        """For each parameter, the stored one: by name where both have a name, and by position for the rest."""
-        context, leaves, count = self._context, self._stored.leaves, len(stored)
-        if count != len(self._parameters):
-            context.note_mismatch(
-                self._groups_name, f"{count} parameters in the file, {len(self._parameters)} in the target"
-            )
-            return None
+    def _stored_names(self, count: int) -> list[str | None]:
         branch = self._stored.branches.get(self._name)
         names = branch.attrs.get("parameters") if branch else None
-        names = names if isinstance(names, list) and len(names) == count else [None] * count
+        return names if isinstance(names, list) and len(names) == count else [None] * count
+
+    def _find_by_name(self, names: list[str | None]) -> list[int | None]:
+        """For each parameter, its position among the stored ones, which have these names."""
+        leaves = self._stored.leaves
         by_name = {name: position for position, name in enumerate(names) if name}
         # A tied parameter may have another first name in the target than in the file.
         by_array = {array: position for position, name in enumerate(names) if type(array := leaves.get(name)) is Array}
@@ -100,8 +152,20 @@ class _OptimizerMatch:
             array = leaves.get(name)
             return by_name.get(name, by_array.get(array) if type(array) is Array else None) if name else None
 
+        return [find(self._context.name_of(parameter)) for parameter in self._parameters]
+
+    def _pair_parameters(self, stored: list[_StoredParameter]) -> list[_StoredParameter] | None:
+        """For each parameter, the stored one: by name where both have a name, and by position for the rest."""
+        context, leaves, count = self._context, self._stored.leaves, len(stored)
+        if count != len(self._parameters):
+            reason = f"{count} parameters in the file, {len(self._parameters)} in the target"
+            if stored and stored[-1].group >= len(self._groups):
+                reason += "; the file has more groups, as add_param_group makes"
+            context.note_mismatch(self._groups_name, reason)
+            return None
+        names = self._stored_names(count)
         wanted = [context.name_of(parameter) for parameter in self._parameters]
-        found = [find(name) for name in wanted]
+        found = self._find_by_name(names)
         unclaimed = iter(sorted(set(range(count)) - set(found)))
         positions = [next(unclaimed) if position is None else position for position in found]
         for name, position, by_own_name in zip(wanted, positions, found, strict=True):
@@ -128,24 +192,27 @@ class _OptimizerMatch:
         name = f"{self._groups_name}/{stored_group}"
         stored = self._stored.branches.get(name, Branch("dict", {})).items
         planned = {key: self._context.plan_build(f"{name}/{key}", node, group.get(key)) for key, node in stored.items()}
-        return {key: value for key, value in planned.items() if key not in ("params", "param_names")}
+        own = ("params",) if self._is_regrouped else ("params", "param_names")
+        return {key: value for key, value in planned.items() if key not in own}
 
     def _match_slots(self, parameter: Any, name: str) -> _Planned:
         context, existing = self._context, self._optimizer.state.get(parameter, {})
         stored = self._stored.branches.get(name, Branch("dict", {})).items
         parameter_name = context.name_of(parameter)
+        is_resized = parameter_name is not None and context.may_reshape(parameter_name)
         if name in self._stored.leaves:
             context.mark_used(name)
         for key, node in stored.items():
             wanted = tuple(existing[key].shape if torch.is_tensor(existing.get(key)) else parameter.shape)
-            if type(node) is Array and key in _PARAMETER_SHAPED and node.shape and node.shape != wanted:
+            must_fit = key in _PARAMETER_SHAPED and not is_resized
+            if type(node) is Array and must_fit and node.shape and node.shape != wanted:
                 if parameter_name is None or not self._stored.is_excluded(parameter_name):
                     context.note_mismatch(f"{name}/{key}", f"shape {node.shape} in the file, {wanted} in the target")
                 context.mark_used(name)
                 return {key: _constant(value) for key, value in existing.items()}
 
         saved = self._stored.leaves.get(parameter_name) if parameter_name else None
-        same_dtype = type(saved) is Array and tensors.torch_dtype(saved.dtype) == parameter.dtype
+        same_dtype = is_resized or (type(saved) is Array and tensors.torch_dtype(saved.dtype) == parameter.dtype)
         slots = {key: _constant(value) for key, value in existing.items() if self._stored.is_excluded(f"{name}/{key}")}
         for key, node in stored.items():
             slots[key] = self._match_slot(f"{name}/{key}", key, node, parameter, existing.get(key), same_dtype)
@@ -175,6 +242,10 @@ class _OptimizerMatch:
     def apply(self) -> Any:
         if self._settings is None:
             return self._optimizer
+        if self._is_regrouped:
+            self._optimizer.param_groups.clear()
+            for group in self._groups:
+                self._optimizer.add_param_group({"params": [self._parameters[at] for at in group["params"]]})
         keys = [key for group in self._groups for key in group["params"]]
         slots = {position: _values(planned) for position, planned in self._slots.items()}
         groups = [{**group, **_values(planned)} for group, planned in zip(self._groups, self._settings, strict=True)]

@@ -103,6 +103,23 @@ class _Tensor(ArrayType):
     def fills_in_place(self, value: torch.Tensor) -> bool:
         return True  # One on `meta` keeps its identity too.
 
+    def is_on_host(self, value: torch.Tensor) -> bool:
+        return local(value).is_cpu
+
+    def traits(self, value: torch.Tensor) -> str:
+        is_parameter = isinstance(value, torch.nn.Parameter)
+        needs_grad = value.requires_grad and value.is_leaf
+        if value.is_cpu and not is_parameter and not needs_grad:
+            return ""
+        return " ".join([str(value.device), *["parameter"] * is_parameter, *["requires_grad"] * needs_grad])
+
+    def with_traits(self, value: torch.Tensor, traits: str) -> torch.Tensor:
+        if self.traits(value) == traits:
+            return value
+        device, *words = traits.split() or ["cpu"]
+        moved, needs_grad = value.detach().to(device), "requires_grad" in words
+        return torch.nn.Parameter(moved, needs_grad) if "parameter" in words else moved.requires_grad_(needs_grad)
+
     def target(self, value: torch.Tensor, *, copy: bool) -> ReadTarget:
         if not copy and not value.is_meta:
             return _target(value, None, replaces=False)

@@ -1,21 +1,33 @@
 """`resumable`: a loader that can go on from any batch."""
 
 import copy
-import itertools
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
 
 from statekeep.adapters import table as adapters
-from statekeep.adapters.generators import Seeds, Use
-from statekeep.adapters.loaders import Pass, SeekableLoader
+from statekeep.adapters.generators import Seeds
+from statekeep.adapters.loaders import Loader, Pass, SeekableLoader
 from statekeep.adapters.protocols import PerRankStateful
+from statekeep.adapters.samples import spread_hash
 from statekeep.distributed.transports.table import default_group
-from statekeep.errors import MismatchError
+from statekeep.run.data.stream import END, Stream, Trail, does_not_fit, warn_of_another_order
 
 T = TypeVar("T")
 
-_END: Any = object()
+_DRAWN_BY_THE_PROGRAM = (
+    "It is probably shuffled with a generator that is not in the state, or shuffled in place outside the state, or it "
+    "has changed."
+)
+
+
+class _OpenPass(NamedTuple):
+    """A pass that can go on, if the loader is still at this epoch and at the position of its trail."""
+
+    epoch: int
+    batches: Iterator[Any]
 
 
 def resumable(loader: Iterable[T]) -> "Resumable[T]":
@@ -68,14 +80,16 @@ class Resumable(PerRankStateful, Generic[T]):
     """
 
     def __init__(self, loader: Any, seeds: Sequence[int] | None = None, ranks: tuple[int, int] | None = None) -> None:
-        if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
-            raise TypeError(f"Expected a DataLoader, a sequence or an iterable, not a {type(loader).__name__}.")
-        self._loader = adapters.as_loader(loader)
+        self._loader = loader if isinstance(loader, Loader) else adapters.as_loader(loader)
+        if not hasattr(source := self._loader.source, "__iter__") and not hasattr(source, "__getitem__"):
+            raise TypeError(f"Expected a DataLoader, a sequence or an iterable, not a {type(source).__name__}.")
         self._seeds = list(seeds) if seeds else self._loader.draw_seeds(adapters.global_generators())
         self._ranks = ranks
         self._was_just_restored = False
-        self._dataset_state: Any = None
-        """A dataset's own restored state, until the next pass hands it over."""
+        self._stream = None if isinstance(self._loader, SeekableLoader) else Stream(self._loader)
+        self._trail = Trail()
+        self._order_to_check: int | None = None
+        self._open: _OpenPass | None = None
         self.epoch = 0
         self.position = 0
 
@@ -111,54 +125,71 @@ class Resumable(PerRankStateful, Generic[T]):
 
     def _rest_of_pass(self) -> Iterator[T]:
         self._was_just_restored = False
-        for batch in self._batches():
+        opened = self._open_pass()
+        self._open = None
+        for batch in opened.batches:
+            if not self._loader.is_in_memory:
+                self._trail.note_batch(self.position, batch)
             self.position += 1
+            self._open = opened if self._stream else None  # A stream cannot cheaply be opened here again.
             yield batch
+            self._open = None
+        self._trail.has_ended = True
         self.set_epoch(self.epoch + 1)
 
-    def _batches(self) -> Iterator[T]:
-        loader, rank = self._loader, self._rank_and_size()[0]
-        loader.set_epoch(self.epoch)
-        if not isinstance(loader, SeekableLoader):
-            return self._streamed(loader.stream(), rank)
-        return loader.batches(Pass(self._seeding(), rank, self.epoch, self.position))
+    def _open_pass(self) -> _OpenPass:
+        loader, rest, order = self._loader, self._rest(), self._order_to_check
+        if self._open and self.position and (self._open.epoch, self._trail.position) == (self.epoch, self.position):
+            return self._open
+        self._open = self._order_to_check = None
+        if self._stream is None:
+            assert isinstance(loader, SeekableLoader)
+            if self.position and order is not None and order != self._order():
+                warn_of_another_order(_DRAWN_BY_THE_PROGRAM)
+            self._trail = self._trail if self.position else Trail(self.epoch)
+            loader.set_epoch(self.epoch)
+            return _OpenPass(self.epoch, loader.batches(rest))
+        if self.position:
+            self._trail.epoch, self._trail.position = self.epoch, self.position
+            return _OpenPass(self.epoch, self._stream.go_on(rest, self._trail))
+        batches, self._trail = self._stream.start(rest, self._trail)
+        return _OpenPass(self.epoch, batches)
 
-    def _streamed(self, stream: Iterable[T], rank: int) -> Iterator[T]:
-        """Unless the dataset can go back to its place, the batches that are done are made again and dropped."""
-        epoch, done, first = self.epoch, self.position, 0
-        if self._dataset_state is not None and (dataset := self._loader.stateful_dataset()) is not None:
-            dataset.load_state_dict(self._dataset_state)
-            first = done
-        self._dataset_state = None
-        with self._seeding().applied(Use.STARTING, rank, epoch):
-            iterator = iter(stream)
-        for number in itertools.count(first):
-            with self._seeding().applied(Use.FETCHING, rank, epoch, number):
-                batch = next(iterator, _END)
-            if batch is _END:
-                if number < done:
-                    raise _does_not_fit(f"{done} batches were done, and it now ends after {number}")
-                return
-            if number >= done:
-                yield batch
+    def _catch_up(self) -> bool:
+        """Get ready for the rest of a restored pass. False if its last batch, loaded again, is another."""
+        loader, last = self._loader, self.position - 1
+        if self._stream is not None and self.position:
+            self._open = self._open_pass()
+        elif isinstance(loader, SeekableLoader) and last in self._trail.hashes:
+            loader.set_epoch(self.epoch)
+            self._open = _OpenPass(self.epoch, loader.batches(self._rest()._replace(first_batch=last)))
+            return self._trail.agrees_with(last, next(self._open.batches, END))
+        return True
 
-    def _seeding(self) -> Seeds:
-        return Seeds(self._seeds, adapters.global_generators())
+    def _rest(self) -> Pass:
+        return Pass(
+            Seeds(self._seeds, adapters.global_generators()), self._rank_and_size()[0], self.epoch, self.position
+        )
+
+    def _order(self) -> int | None:
+        """A hash of the batches that are still to come, if they are at hand."""
+        return spread_hash(self._loader.source, self.position) if self._loader.is_in_memory and self.position else None
 
     def _rank_and_size(self) -> tuple[int, int]:
         group = default_group()
         return self._loader.rank_and_size() or self._ranks or ((group.rank(), group.size()) if group else (0, 1))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, the seeds, and the dataset's own state if it has one."""
-        dataset = self._loader.stateful_dataset() if self._dataset_state is None else None
+        """The position, the seeds, the dataset's own state if it has one, and hashes to check a resume by."""
+        order = self._order() if self._order_to_check is None else self._order_to_check
         return {
             "seeds": list(self._seeds),
             "epoch": self.epoch,
             "position": self.position,
             "ranks": self._rank_and_size()[1],
             "outline": self._loader.outline(),
-            "dataset": self._dataset_state if dataset is None else dataset.state_dict(),
+            "dataset": self._stream and self._stream.state(self._rest()),
+            "checks": msgspec.json.encode((order, self._trail)).decode(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -175,18 +206,29 @@ class Resumable(PerRankStateful, Generic[T]):
         is_resized = state["ranks"] != ranks
         for key in ("samples",) if is_resized else now:
             if position and then[key] != now[key]:
-                raise _does_not_fit(f"its {key.replace('_', ' ')} was {then[key]}, and is now {now[key]}")
+                raise does_not_fit(f"its {key.replace('_', ' ')} was {then[key]}, and is now {now[key]}")
         if is_resized and then["length"] and now["length"] and position == then["length"]:
             position = now["length"]
         elif is_resized and (then["length"] is None or then["length"] != now["length"]):
             samples_seen = position * state["ranks"] * (then["batch_size"] or 1)
             position = samples_seen // (ranks * (now["batch_size"] or 1))
         self._seeds, self.epoch, self.position = list(state["seeds"]) or self._seeds, state["epoch"], position
-        self._dataset_state = None if is_resized else copy.copy(state["dataset"])
-        self._was_just_restored = True
+        self._order_to_check, self._trail = (None, Trail()) if is_resized else _checks_in(state)
+        if self._stream is not None:
+            self._stream.restore(None if is_resized else copy.copy(state["dataset"]))
+        self._was_just_restored, self._open = True, None
+
+
+def _checks_in(state: Mapping[str, Any]) -> tuple[int | None, Trail]:
+    """Early releases stored none."""
+    return msgspec.json.decode(state["checks"], type=tuple[int | None, Trail]) if "checks" in state else (None, Trail())
 
 
 # What a run needs of a `Resumable`, and users do not.
+
+
+def wrapping(loader: Loader, seeds: Sequence[int] | None, ranks: tuple[int, int]) -> Resumable[Any]:
+    return loader.source if isinstance(loader.source, Resumable) else Resumable(loader, seeds, ranks)
 
 
 def rest_of_pass(loader: Resumable[T]) -> Iterator[T]:
@@ -194,12 +236,23 @@ def rest_of_pass(loader: Resumable[T]) -> Iterator[T]:
     return loader._rest_of_pass()  # noqa: SLF001
 
 
+def catch_up(loader: Resumable[Any]) -> bool:
+    return loader._catch_up()  # noqa: SLF001
+
+
+def forget_order(loader: Resumable[Any]) -> None:
+    loader._order_to_check = None  # noqa: SLF001
+
+
+def close_pass(loader: Resumable[Any]) -> None:
+    loader._open = None  # noqa: SLF001
+
+
 def seeds_of(loader: Resumable[Any]) -> list[int]:
     return loader._seeds  # noqa: SLF001
 
 
-def _does_not_fit(reason: str) -> MismatchError:
-    return MismatchError(
-        f"The loader does not fit the checkpoint, which was taken in mid-epoch: {reason}. "
-        "Use the same data and batch size, or resume from a step at the end of an epoch."
-    )
+def could_have_given(loader: Loader, state: Mapping[str, Any], rank: int) -> bool:
+    """Whether a stream, taken back to just before a stored state, gives the batch that was given there."""
+    at = Pass(Seeds(state["seeds"], adapters.global_generators()), rank, 0, 0)
+    return Stream(loader).could_have_left(_checks_in(state)[1], at)

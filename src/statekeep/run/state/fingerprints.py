@@ -19,11 +19,14 @@ def fingerprints_of(tree: Node) -> dict[str, int]:
         for array, held in parts.items()
     }
     return {
-        name: by_array[leaf]
-        if type(leaf) is Array
-        else xxh3_64_intdigest(msgspec.json.encode(tree_json.encode(leaf, id)))
+        name: by_array[leaf] if type(leaf) is Array else _hash_of_plain(leaf)
         for name, leaf in trees.leaves(tree).items()
     }
+
+
+def _hash_of_plain(leaf: Node) -> int:
+    """What cannot be saved has the hash 0. A save will say so, if it is still there."""
+    return 0 if isinstance(leaf, Exception) else xxh3_64_intdigest(msgspec.json.encode(tree_json.encode(leaf, id)))
 
 
 def _held_parts(array: Array) -> list[Array]:

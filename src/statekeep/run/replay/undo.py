@@ -1,0 +1,91 @@
+"""Find what a replay has changed in the state, and put it back.
+
+The code between entering and the first loop is the opening. It is where a program changes a setting on resuming, so
+what it changes stays, unless it did the same when the run first started.
+"""
+
+from typing import NamedTuple
+
+from statekeep.distributed.group import Group
+from statekeep.errors import listing
+from statekeep.run.history import log
+from statekeep.run.journal import Opening, Stretch
+from statekeep.run.record import Resumed
+from statekeep.run.restorer import LEAVE_ALONE, Restorer, is_made_by
+from statekeep.run.state.fingerprints import fingerprints_of
+from statekeep.run.state.parts import name_of
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.tree import Branch, Node, key_name
+from statekeep.snapshot.values import SCALARS
+
+
+class _Fingerprints(NamedTuple):
+    by_name: dict[str, int]
+    names_by_key: dict[str, list[str]]
+    plain_values: dict[str, Node]
+
+    def changed_since(self, earlier: "_Fingerprints") -> list[str]:
+        return [
+            name for name in {**earlier.by_name, **self.by_name} if earlier.by_name.get(name) != self.by_name.get(name)
+        ]
+
+
+class Undo:
+    """Every rank must make the same calls."""
+
+    def __init__(self, restorer: Restorer, group: Group) -> None:
+        self._restorer, self._group = restorer, group
+        self._on_entering = self._after_opening = self._read()
+        self._repeated: set[str] = set()
+        self._kept: dict[str, Node] = {}
+
+    def _read(self) -> _Fingerprints:
+        tree = self._restorer.own_tree()
+        names = {key_name(key): list(trees.leaves(Branch("dict", {key: node}))) for key, node in tree.items.items()}
+        plain = {name: leaf for name, leaf in trees.leaves(tree).items() if type(leaf) not in (Array, Branch)}
+        return _Fingerprints(fingerprints_of(tree), names, plain)
+
+    def end_opening(self) -> dict[str, int]:
+        """Returns what it has changed, with the new fingerprints."""
+        now = self._after_opening = self._read()
+        return {name: now.by_name.get(name, 0) for name in now.changed_since(self._on_entering)}
+
+    def judge_opening(self, changed: dict[str, int], first: Opening, stretch: Stretch, *, is_replayed: bool) -> None:
+        """`first` and `stretch` are from the run's first start."""
+        plain, paths = self._after_opening.plain_values, [name_of(earlier.path) for earlier in stretch.values]
+        for name, fingerprint in changed.items():
+            was_changed_then = name in first.changed or is_made_by(name, paths)
+            if first.has_own_loop:  # What came after that loop cannot be told from the loop, except in small values.
+                was_changed_then, first_fingerprint = was_changed_then or name not in plain, fingerprint
+            else:
+                first_fingerprint = first.changed.get(name, fingerprint)
+            is_one_value = type(plain.get(name, ())) in SCALARS and name in paths
+            is_new_setting = is_one_value and first_fingerprint != fingerprint
+            if is_replayed or (was_changed_then and not is_new_setting):
+                self._repeated.add(name)
+            else:
+                self._kept[name] = plain.get(name, LEAVE_ALONE)
+        if self._kept and self._group.rank == 0:
+            rows = listing([(name, "") for name in self._kept])
+            log.warning("statekeep: keeping what the program changed before its first loop:\n%s", rows)
+
+    def put_back(self, resumed: Resumed, *, has_gone_past_the_opening: bool) -> bool:
+        """Returns whether there was anything to put back."""
+        before = self._after_opening
+        now = self._read() if has_gone_past_the_opening else before
+        changed = self._repeated.union(now.changed_since(before))
+        keys = list(self._on_entering.names_by_key)
+
+        def has_changed(key: str) -> bool:
+            first, names = self._on_entering.names_by_key[key], before.names_by_key.get(key, [])
+            was_reordered = first != names and sorted(first) == sorted(names)
+            return was_reordered or now.names_by_key.get(key) != names or not changed.isdisjoint([*first, *names])
+
+        flags = list(map(has_changed, keys))
+        needs_all = self._restorer.awaits_objects or list(now.names_by_key) != keys
+        needs_all, *flags = map(bool, self._group.maximum(needs_all, *flags))
+        wanted = [key for key, flag in zip(keys, flags, strict=True) if flag]
+        if needs_all or wanted:
+            self._restorer.restore_again(resumed, None if needs_all else wanted, self._kept)
+        return needs_all or bool(wanted)

@@ -1,0 +1,1 @@
+"""What a run reads from its state between saves."""

@@ -1,0 +1,106 @@
+"""A quick look at a state: what its containers hold, with no model or optimizer asked for its `state_dict`."""
+
+import collections
+from collections.abc import Iterator, Sized
+from typing import Any, NamedTuple, TypeAlias
+
+from statekeep.adapters import containers
+from statekeep.adapters import table as adapters
+from statekeep.adapters.base import LiveBranch
+from statekeep.adapters.samples import sample_hash, spread_hash
+from statekeep.adapters.training import TrainingObject
+from statekeep.objects.capture import stateful_objects
+from statekeep.snapshot.selection import NameFilter
+from statekeep.snapshot.values import IMMUTABLE
+
+Path: TypeAlias = tuple[str | int, ...]
+
+ABSENT: Any = object()
+
+_MOST_KEYS = 1000
+_DEEPEST = 8
+_MOST_OBJECTS_IN_A_LIST = 64
+
+
+def name_of(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+class WeightsMark(NamedTuple):
+    sample: int
+    is_certain: bool
+    """False if the state has no model, so that the array of floats that was largest on entering stands for them."""
+
+
+class Parts:
+    """A part is a value in one of the state's dicts, dataclasses or namespaces, or in a list of models."""
+
+    def __init__(self, state: object, name_filter: NameFilter) -> None:
+        self._state, self._name_filter = state, name_filter
+        self._objects: list[Any] = []
+        self._objects_found_among: list[int] | None = None
+        floats = {path: value.nbytes for path, value in self.all().items() if _is_array_of_floats(value)}
+        self._largest_array = max(floats, key=floats.__getitem__, default=())
+
+    def all(self) -> dict[Path, Any]:
+        found = _parts_of(self._state, ())
+        return {path: value for path, value in found if not self._name_filter.excludes(name_of(path))}
+
+    def put(self, path: Path, value: object) -> None:
+        """ABSENT removes the part. Nothing happens if the container that should hold it is gone."""
+        holder: Any = self._state
+        for key in path[:-1]:
+            holder = live.items.get(key) if (live := _open_container(holder, is_root=True)) else None
+        if path and (live := _open_container(holder, is_root=True)) and live.load:
+            items = {**live.items, path[-1]: value}
+            live.load({key: item for key, item in items.items() if item is not ABSENT}, {})
+
+    def training_objects(self) -> dict[Path, TrainingObject]:
+        return {path: found for path, value in self.all().items() if (found := adapters.as_training_object(value))}
+
+    def objects_and_arrays(self) -> list[Any]:
+        """Every stateful object in the state, and the parts that are arrays. Every rank must call this."""
+        parts = [value for _, value in _parts_of(self._state, ()) if type(value) not in IMMUTABLE]
+        arrays = [value for value in parts if adapters.array_type(value)]
+        others = [id(value) for value in parts if not isinstance(value, Sized) or adapters.as_training_object(value)]
+        if others != self._objects_found_among:  # The full walk is slow.
+            self._objects, self._objects_found_among = stateful_objects(self._state), others
+        return [*self._objects, *arrays]
+
+    def weights(self) -> list[Any]:
+        return [weight for found in self.training_objects().values() for weight in found.weights()]
+
+    def weights_mark(self) -> WeightsMark:
+        """It changes when the weights do."""
+        if weights := self.weights():
+            return WeightsMark(spread_hash(weights, waits_for_devices=True), is_certain=True)
+        return WeightsMark(sample_hash(self.all().get(self._largest_array), waits_for_devices=True), is_certain=False)
+
+
+def _is_array_of_floats(value: Any) -> bool:
+    return adapters.array_type(value) is not None and "float" in str(value.dtype) and hasattr(value, "nbytes")
+
+
+def _parts_of(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if len(path) < _DEEPEST and (live := _open_container(value, is_root=not path)):
+        for key, item in live.items.items():
+            yield from _parts_of(item, (*path, key))
+    else:
+        yield path, value
+
+
+def _open_container(value: Any, *, is_root: bool = False) -> LiveBranch | None:
+    """None for a value that is one part."""
+    if type(value) in IMMUTABLE or hasattr(value, "state_dict"):
+        return None
+    if isinstance(value, Sized) and not isinstance(value, dict | list | tuple):
+        return None
+    if isinstance(value, list | tuple | collections.OrderedDict) and not is_root:  # Their order is part of their value.
+        items = value.values() if isinstance(value, dict) else value
+        holds_models = len(value) <= _MOST_OBJECTS_IN_A_LIST and any(map(adapters.as_training_object, items))
+        return containers.as_branch(value) if holds_models else None
+    if isinstance(value, dict) and not is_root and len(value) > _MOST_KEYS:
+        return None
+    live = containers.as_branch(value)
+    is_open = live is not None and live.load is not None and all(type(key) in (str, int) for key in live.items)
+    return live if is_open else None

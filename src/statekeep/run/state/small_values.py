@@ -1,0 +1,122 @@
+"""Note which of a state's small values a stretch of code changes, so that it can be given the same ones again."""
+
+import contextlib
+import enum
+from collections.abc import Iterable, Sized
+from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
+
+from statekeep.adapters import table as adapters
+from statekeep.run.state.frozen import freeze, thaw
+from statekeep.run.state.parts import ABSENT, Parts, Path, name_of
+from statekeep.snapshot.values import SCALARS
+
+_MOST_BYTES = 64 << 10
+_MOST_ITEMS = 1024
+
+
+class Was(enum.IntEnum):
+    ABSENT = 0
+    DATA = 1
+    """A plain value, a container or an array of floats."""
+    SOURCE = 2
+    """What an order or a random number may come from: a generator, another stateful object, or integers."""
+    LARGE = 3
+
+
+class Earlier(msgspec.Struct, array_like=True):
+    """A part of the state, as it was before some code changed it."""
+
+    path: Path
+    was: Was
+    frozen: bytes | None = None
+    layout: list[list[int]] | None = None
+    """Of a model or an optimizer."""
+
+
+class _Seen(NamedTuple):
+    earlier: Earlier
+    identity: tuple[int, object] | None
+    """Its `id` and its length or layout, for a value that is or may hold an object."""
+
+
+Reading: TypeAlias = dict[Path, _Seen]
+
+
+class SmallValues:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._found_large: dict[Path, int] = {}
+        """The `id` of each part that was too large once, and is not looked at again."""
+        self._scalars: dict[Path, tuple[object, _Seen]] = {}
+        self._objects_on_entering = {path: value for path, value in parts.all().items() if _is_object(value)}
+
+    def forget_objects_on_entering(self) -> None:
+        self._objects_on_entering = {}
+
+    def read(self) -> Reading:
+        weights = self._parts.weights()
+        return {path: self._read_part(path, value, weights) for path, value in self._parts.all().items()}
+
+    def _read_part(self, path: Path, value: Any, weights: list[Any]) -> _Seen:
+        if type(value) in SCALARS:
+            if path not in self._scalars or self._scalars[path][0] is not value:
+                self._scalars[path] = value, _Seen(Earlier(path, Was.DATA, freeze(value, _MOST_BYTES)), None)
+            return self._scalars[path][1]
+        if (found := adapters.as_training_object(value)) is not None:
+            layout = found.layout(weights)
+            return _Seen(Earlier(path, Was.LARGE, layout=layout), (id(value), layout))
+        is_array = adapters.array_type(value) is not None
+        length = len(value) if isinstance(value, list | tuple | dict | set) else None
+        frozen = None
+        if self._found_large.get(path) != id(value) and (length or 0) <= _MOST_ITEMS:
+            with contextlib.suppress(Exception):  # An object need not be able to give its state between save points.
+                frozen = freeze(value, _MOST_BYTES)
+        if frozen is None:
+            self._found_large[path] = id(value)
+        is_source = "int" in str(getattr(value, "dtype", "")) if is_array else _is_object(value)
+        was = Was.LARGE if frozen is None else Was.SOURCE if is_source else Was.DATA
+        return _Seen(Earlier(path, was, frozen), None if is_array else (id(value), length))
+
+    def rewind(self, values: Iterable[Earlier], *, sources_only: bool = False) -> None:
+        """With `sources_only`, data is left as it is, unless it is gone."""
+        now = self._parts.all()
+        for earlier in values:
+            path, value = earlier.path, now.get(earlier.path, ABSENT)
+            if earlier.was in (Was.SOURCE, Was.LARGE) and (value is ABSENT or value is None):
+                self._parts.put(path, value := self._objects_on_entering.get(path, value))
+            if earlier.was is Was.LARGE:
+                if earlier.layout is not None and (found := adapters.as_training_object(value)):
+                    found.take_layout(earlier.layout, self._parts.weights())
+            elif sources_only and earlier.was is not Was.SOURCE and value is not ABSENT:
+                continue
+            elif earlier.frozen is not None:
+                self._parts.put(path, thaw(earlier.frozen, None if value is ABSENT else value))
+            elif earlier.was is Was.ABSENT:
+                self._parts.put(path, ABSENT)
+
+
+def changed(before: Reading, after: Reading) -> list[Earlier]:
+    """The earlier values of the parts that differ."""
+    found = [seen.earlier for path, seen in before.items() if path not in after or after[path].earlier != seen.earlier]
+    return [*(Earlier(path, Was.ABSENT) for path in after if path not in before), *found]
+
+
+def made(before: Reading, after: Reading) -> list[str]:
+    """The names of the parts that are other objects than they were, or have grown."""
+    return [
+        name_of(path)
+        for path, seen in after.items()
+        if seen.identity and (path not in before or before[path].identity != seen.identity)
+    ]
+
+
+def _is_object(value: object) -> bool:
+    if adapters.as_training_object(value) is not None or hasattr(value, "state_dict"):
+        return True
+    is_key = "key" in str(getattr(value, "dtype", ""))  # One of JAX's.
+    is_data = (
+        isinstance(value, Sized) or adapters.array_type(value) or adapters.as_plain(value) is not adapters.NOT_PLAIN
+    )
+    return is_key or not is_data
