@@ -16,7 +16,7 @@ from statekeep.errors import (
     UnsupportedValueError,
 )
 from statekeep.objects.report import RestoreReport
-from statekeep.run.loader import Resumable, resumable
+from statekeep.run.data.resumable import Resumable, resumable
 from statekeep.run.retention import Keep
 from statekeep.run.run import Run
 from statekeep.run.step import Step

@@ -34,18 +34,24 @@ def augment(index):
 
 
 class Samples(torch.utils.data.Dataset):
+    def __init__(self, offset=0):
+        self.offset = offset
+
     def __len__(self):
         return 4 * BATCHES
 
     def __getitem__(self, index):
-        return augment(index)
+        return augment(self.offset + index)
 
 
 class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, offset=0):
+        self.offset = offset
+
     def __iter__(self):
         info = torch.utils.data.get_worker_info()
         batches = range(BATCHES)[info.id :: info.num_workers] if info else range(BATCHES)
-        return (augment(4 * batch + index) for batch in batches for index in range(4))
+        return (augment(self.offset + 4 * batch + index) for batch in batches for index in range(4))
 
 
 def make_loader(setup):

@@ -5,7 +5,8 @@ A program is a row of phases, with a stretch of other code before and after each
 - No local variable carries a result over a loop.
 - A condition in code that a resume runs again reads only the epoch or a draw.
 - Before the first loop, the state changes only by draws, appends and arrays changed in place, and after any hand save.
-- Nothing is drawn or changed directly before a loop that the program counts itself.
+- Nothing is drawn or changed directly before a loop that the program counts itself, or saved directly after it.
+- No two loaders give the same data.
 - The first loop's limit is not relative to `run.step`, and the last top-level loop is left early only by `run.finish`.
 
 The metric `weights` is reported only where a save point comes before the next change. `loss` is reported anywhere.
@@ -56,7 +57,7 @@ class _Writer:
         self.ticks = itertools.count(1)
         self.most_steps = self.least_epochs = self.most_epochs = 0
         """Bounds on the run's counters, at the point that the text has reached."""
-        self.may_finish = False
+        self.may_finish = self.follows_own_loop = False
         self.jumps = dice.choice([0, 0.4, 0.8])
         self.saves = dice.choice([0, 0, 0.15, 0.4])
         self.reports = dice.choice([0, 0, 0.2, 0.5])
@@ -79,7 +80,7 @@ class _Writer:
             elif previous and (replacements := training.between_phases()):
                 body += [*self.stretch(BETWEEN_PHASES, changes=0), *replacements]
             body += self.phase(kind, is_first=index == 0, is_last=index == count - 1)
-            previous = body[-1]
+            previous, self.follows_own_loop = body[-1], kind == "own loop"
             previous.is_pinned |= index in (0, count - 1) or kind == "own loop"
         body += self.stretch(END, save_point_follows=True)
         options = self.options()
@@ -228,12 +229,12 @@ class _Writer:
         statements = [self.training.change(place, is_early=is_early) for _ in range(count)]
         for statement in extra:
             dice.insert(statements, statement)
-        if place != OWN_ITEM and not (is_early and place == TOP) and dice.chance(self.saves):
+        if place != OWN_ITEM and not (is_early and place == TOP) and self.may_save(place) and dice.chance(self.saves):
             is_immediate = place in (START, BETWEEN_PHASES, END) and not self.may_finish
             text = f"{_REPORT}\nrun.save()" if is_immediate and dice.chance(self.reports) else "run.save()"
             save = self.now_and_then(place, Statement(text, (f"save {place}",)))
             statements.insert(0 if is_early else dice.randint(0, len(statements)), save)
-        if dice.chance(self.reports):
+        if self.may_save(place) and dice.chance(self.reports):
             if save_point_follows and (place == ITEM or not self.may_finish) and dice.chance(0.8):
                 statements.append(self.now_and_then(place, Statement(_REPORT, (f"report {place}", "weights metric"))))
             else:
@@ -242,6 +243,9 @@ class _Writer:
         for _ in range(1 + (len(statements) > 2)):
             dice.insert(statements, Statement(f"tick(run, {next(self.ticks)})", (f"tick {place}",)))
         return statements
+
+    def may_save(self, place):
+        return not self.follows_own_loop or place == ITEM
 
     def now_and_then(self, place, statement):
         """Saves are most of a program's time, so few items ask for one."""

@@ -27,7 +27,8 @@ def judge(source, choose_stops, launch):
         stops, checked = choose_stops(unbroken.labels), set()
         for number, stop in enumerate([*stops, None], 1):
             found = launch(source, root / "broken", stop)
-            for kind, detail in _faults(source, found, stop, unbroken, root / "broken", checked):
+            has_stopped = any(earlier.how == "stop" for earlier in stops[: number - 1])
+            for kind, detail in _faults(source, found, stop, unbroken, root / "broken", checked, has_stopped):
                 return Failure(kind, f"Launch {number}: {detail}", stops[:number])
     return None
 
@@ -38,13 +39,13 @@ def scratch_folder():
         yield Path(folder)
 
 
-def _faults(source, found, stop, unbroken, folder, checked):
+def _faults(source, found, stop, unbroken, folder, checked, has_stopped_before=False):
     if found.error:
         yield f"raises {_gist(found.error)[:70]}", found.error
     is_stopped = stop is not None and found.labels.count(stop.label) >= stop.visit
     statuses = {STATUSES[stop.how]} if is_stopped else {0}
-    if is_stopped and stop.how == "stop" and "run.finish()" in source:
-        statuses.add(0)  # A run that has finished has nothing to go on with.
+    if is_stopped and stop.how == "stop" and ("run.finish()" in source or has_stopped_before):
+        statuses.add(0)  # A finished run has nothing to go on with, and code that is run again does not stop again.
     if found.status not in statuses:
         yield "wrong exit status", f"The status is {found.status}, and not in {statuses}."
     if found.ending and (differences := list(ending.differences(unbroken.ending, found.ending))):
@@ -53,7 +54,7 @@ def _faults(source, found, stop, unbroken, folder, checked):
     for warning in found.warnings:
         if _gist(warning) not in expected:
             yield f"warns {_gist(warning)[:70]}", warning
-    if "weights=" in source:
+    if "weights=" in source and not any("was not measured on that step" in warning for warning in unbroken.warnings):
         yield from _misplaced_metrics(folder, checked)
 
 

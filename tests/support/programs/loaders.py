@@ -6,21 +6,21 @@ from support.programs.script import Statement
 
 # Made once, before the run is entered.
 _LASTING = {
-    "list": "list(range(10, 10 + {0}))",
-    "range": "range({0})",
-    "ndarray": "np.arange(2.0 * {0}).reshape(-1, 2)",
-    "lazy sequence": "parts.Lazy({0})",
-    "stateless iterable": "parts.Stateless({0})",
-    "restarting stream": "parts.Restarting({0})",
-    "continuing stream": "parts.Continuing({0})",
-    "bookmarked stream": "parts.Bookmarked({0})",
-    "lossy stream": "parts.Lossy({0})",
+    "list": "list(range({1}, {1} + {0}))",
+    "range": "range({1}, {1} + {0})",
+    "ndarray": "np.arange(2.0 * {0}).reshape(-1, 2) + {1}",
+    "lazy sequence": "parts.Lazy({0}, {1})",
+    "stateless iterable": "parts.Stateless({0}, {1})",
+    "restarting stream": "parts.Restarting({0}, {1})",
+    "continuing stream": "parts.Continuing({0}, {1})",
+    "bookmarked stream": "parts.Bookmarked({0}, {1})",
+    "lossy stream": "parts.Lossy({0}, {1})",
 }
 
 _DATA_LOADERS = {
-    "shuffled DataLoader": "training.Samples(), 5, shuffle=True",
-    "iterable DataLoader": "training.Stream(), 4",
-    "DataLoader with a sampler": "training.Samples(), 5, sampler=torch.utils.data.RandomSampler("
+    "shuffled DataLoader": "training.Samples({0}), 5, shuffle=True",
+    "iterable DataLoader": "training.Stream({0}), 4",
+    "DataLoader with a sampler": "training.Samples({0}), 5, sampler=torch.utils.data.RandomSampler("
     "range(20), generator=torch.Generator().manual_seed(5))",
 }
 
@@ -51,8 +51,7 @@ class Loader(NamedTuple):
 class Loaders:
     def __init__(self, dice, uses_torch):
         self._dice, self._uses_torch = dice, uses_torch
-        self._reusable = {False: [], True: []}
-        """For loops without `until`, and for loops with it."""
+        self._reusable = []
         self._permutations = 0
         self.definitions = {}
 
@@ -73,25 +72,24 @@ class Loaders:
         return dice.choice(choices)(has_until)
 
     def _lasting(self, has_until):
-        if self._reusable[has_until] and self._dice.chance(0.5):
-            loader = self._dice.choice(self._reusable[has_until])
+        if self._reusable and self._dice.chance(0.5):
+            loader = self._dice.choice(self._reusable)
             return loader._replace(features=(*loader.features, "loader used in several loops"))
         return self._new_lasting(has_until)
 
     def _new_lasting(self, has_until):
         dice, name = self._dice, f"loader{len(self.definitions) + 1}"
+        offset = len(self.definitions) * (1 if self._uses_torch else 100)
         if self._uses_torch and dice.chance(0.75):
             kind, workers = dice.choice(list(_DATA_LOADERS)), dice.choices(list(_WORKERS), [4, 1, 1])[0]
-            text = f"torch.utils.data.DataLoader({_DATA_LOADERS[kind]}{_WORKERS[workers]})"
+            text = f"torch.utils.data.DataLoader({_DATA_LOADERS[kind].format(offset)}{_WORKERS[workers]})"
             loader = Loader(name, 5, (kind, workers))
         else:
             kind = dice.choice(list(_LASTING))
             loader = Loader(name, dice.randint(4, 6) if kind == "lossy stream" else dice.randint(1, 5), (kind,))
-            text = _LASTING[kind].format(loader.length)
+            text = _LASTING[kind].format(loader.length, offset)
         self.definitions[name] = Statement(f"{name} = {text}")
-        self._reusable[has_until].append(loader)
-        if kind != "restarting stream":  # Left at its last item, its next pass is empty, which `until` refuses.
-            self._reusable[not has_until].append(loader)
+        self._reusable.append(loader)
         return loader
 
     def _alternating(self, has_until):

@@ -50,8 +50,8 @@ def augmented(length):
 
 
 class _Loader:
-    def __init__(self, length):
-        self.length = length
+    def __init__(self, length, offset=0):
+        self.length, self.offset = length, offset
 
 
 class Lazy(_Loader):
@@ -63,7 +63,7 @@ class Lazy(_Loader):
     def __getitem__(self, index):
         if index >= self.length:
             raise IndexError(index)
-        return index + random.random()
+        return self.offset + index + random.random()
 
 
 class Stateless(_Loader):
@@ -71,7 +71,7 @@ class Stateless(_Loader):
 
     def __iter__(self):
         for index in np.random.permutation(self.length):
-            yield int(index) + random.random()
+            yield self.offset + int(index) + random.random()
 
 
 class _Stream(_Loader):
@@ -90,7 +90,7 @@ class Restarting(_Stream):
     def __iter__(self):
         while self.position < self.length:
             self.position += 1
-            yield self.position
+            yield self.offset + self.position
         self.position = 0
 
 
@@ -100,7 +100,7 @@ class Continuing(_Stream):
     def __iter__(self):
         while True:
             self.position += 1
-            yield self.position
+            yield self.offset + self.position
             if self.position % self.length == 0:
                 return
 
@@ -114,7 +114,7 @@ class Bookmarked(_Stream):
         self.position, self.bookmark = self.bookmark, 0
         while self.position < self.length:
             self.position += 1
-            yield self.position
+            yield self.offset + self.position
         self.position = 0
 
     def load_state_dict(self, state):
