@@ -128,7 +128,7 @@ def giving_traits(traits: str) -> Callable[[Any], Any]:
 
 
 def as_training_object(value: Any) -> TrainingObject | None:
-    if type(value) in IMMUTABLE or type(value) in KINDS:
+    if type(value) in IMMUTABLE or type(value) in KINDS or type(value) in _array_types:
         return None
     return _first_answer(lambda adapter: adapter.as_training_object(value))  # type: ignore[no-any-return]
 

@@ -7,7 +7,7 @@ step in just those ways.
 
 import collections
 import enum
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,6 +18,7 @@ from statekeep.adapters.base import LiveBranch, Role
 from statekeep.adapters.registered import PerRank
 from statekeep.objects.capture import Walked
 from statekeep.objects.leeway import Leeway
+from statekeep.runtime.collector import gc_paused
 from statekeep.snapshot import outline
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.outline import Difference, Form
@@ -64,18 +65,23 @@ class _Entry(NamedTuple):
     node: Node
     live: LiveBranch | None
     is_in_model: bool
+    is_reported: bool
+    """Whether it comes from an object's `state_dict`, and is no part of the state's own containers."""
 
 
 class Outline:
-    """A state's structure at one moment. It holds none of the state's objects."""
+    """A state's structure at one moment."""
 
     def __init__(self, walked: Walked, name_filter: NameFilter, rank: int) -> None:
         self._name_filter, self._rank = name_filter, rank
-        self._form = self._form_of(walked)
-        entries = list(self._entries(walked))
-        self._classes = {entry.name: type(entry.value) for entry in entries if _has_a_class_to_keep(entry)}
-        self._identities = {entry.name: _identity(entry) for entry in entries if _is_loose_array(entry)}
-        self._tied = _tied_names(entries)
+        with gc_paused():
+            self._form = self._form_of(walked)
+            entries = list(self._entries(walked))
+            self._classes = {entry.name: type(entry.value) for entry in entries if _has_a_class_to_keep(entry)}
+            self._ids = {entry.name: id(entry.value) for entry in entries if type(entry.node) is Array}
+            self._tied = _tied_names(entries)
+            self._held = [entry.value for entry in entries if entry.name in self._tied and _is_loose_array(entry)]
+            """So that no other array gets the `id` of one that was tied."""
 
     def _form_of(self, walked: Walked) -> Form:
         selected = select(Snapshot(walked.tree), name_filter=self._name_filter)
@@ -87,11 +93,17 @@ class Outline:
 
     def growth(self, walked: Walked) -> Grown:
         """How the state, as it is now, differs from this outline."""
-        grown = Grown(sorted(outline.differences(self._form, self._form_of(walked))))
-        entries = list(self._entries(walked))
-        grown.rebound = self._rebound(entries)
-        new = {difference.name for difference in grown.differences}.union(grown.rebound)
-        added_or_removed = {name for name, before in grown.differences if before in ("nothing", "something")}
+        with gc_paused():
+            entries = list(self._entries(walked))
+            grown = Grown(sorted(outline.differences(self._form, self._form_of(walked))), self._rebound(entries))
+            new = {difference.name for difference in grown.differences}.union(grown.rebound)
+            self._note_new_entries(entries if new else [entry for entry in entries if entry.live], new, grown)
+        if (root := walked.live.get(walked.tree)) and root.has_fixed_keys and _added_or_removed(grown):
+            grown.objects[""] = class_name(type(walked.state))
+        return grown
+
+    def _note_new_entries(self, entries: list[_Entry], new: set[str], grown: Grown) -> None:
+        added_or_removed = _added_or_removed(grown)
         made_by_program: set[str] = set()
         for entry in entries:
             parent = entry.name.rpartition("/")[0]
@@ -103,18 +115,14 @@ class Outline:
             if entry.name in new or parent in new or entry.name in made_by_program:
                 new.add(entry.name)
                 _note_how_to_make(entry, grown)
-        if (root := walked.live.get(walked.tree)) and root.has_fixed_keys and added_or_removed:
-            grown.objects[""] = class_name(type(walked.state))
-        return grown
 
     def _rebound(self, entries: list[_Entry]) -> list[str]:
-        tied = self._tied | _tied_names(entries)
-        return [
-            entry.name
-            for entry in entries
-            if (entry.name in tied and _is_loose_array(entry) and self._identities.get(entry.name) != _identity(entry))
-            or (self._classes.get(entry.name, type(entry.value)) is not type(entry.value) and _can_be_made(entry))
+        tied, classes = self._tied | _tied_names(entries), self._classes
+        retied = [entry for entry in entries if entry.name in tied and self._ids.get(entry.name) != id(entry.value)]
+        reclassed = [
+            entry for entry in entries if entry.name in classes and classes[entry.name] is not type(entry.value)
         ]
+        return [entry.name for entry in (*filter(_is_loose_array, retied), *filter(_can_be_made, reclassed))]
 
     def _needs_the_program(self, entry: _Entry, new: set[str], added_or_removed: set[str]) -> bool:
         if entry.live is None:
@@ -144,11 +152,11 @@ def classes_by_name(walked: Walked) -> dict[str, str]:
     return {"": class_name(type(walked.state)), **{entry.name: class_name(type(entry.value)) for entry in entries}}
 
 
-def _entries_under(walked: Walked, branch: Node, name: str | None) -> Iterator[_Entry]:
+def _entries_under(walked: Walked, branch: Node, name: str | None, is_reported: bool = False) -> Iterator[_Entry]:
     """Parents come first. Per-rank state adds no level to the names."""
     if (live := walked.live.get(branch) if type(branch) is Branch else None) is None or live.parameters is not None:
         return
-    prefix, model = prefix_of(name), live.has_fixed_keys
+    prefix, place = prefix_of(name), (live.has_fixed_keys, is_reported or live.role is not Role.CONTAINER)
     for (key, node), child in zip(branch.items.items(), live.items.values(), strict=True):
         if type(node) is Branch and node.kind == "ranks":
             (node,) = node.items.values()
@@ -156,10 +164,10 @@ def _entries_under(walked: Walked, branch: Node, name: str | None) -> Iterator[_
             child = child.value
         child_name = prefix + (key if type(key) is str else key_name(key))
         if type(node) is Branch:
-            yield _Entry(child_name, child, node, walked.live.get(node), model)
-            yield from _entries_under(walked, node, child_name)
+            yield _Entry(child_name, child, node, walked.live.get(node), *place)
+            yield from _entries_under(walked, node, child_name, place[1])
         else:
-            yield _Entry(child_name, child, node, None, model)
+            yield _Entry(child_name, child, node, None, *place)
 
 
 def _has_a_class_to_keep(entry: _Entry) -> bool:
@@ -187,18 +195,18 @@ def _is_plain_class(entry: _Entry) -> bool:
 
 
 def _is_loose_array(entry: _Entry) -> bool:
-    """An array that belongs to no model, and that a restore fills in place."""
-    if type(entry.node) is not Array or entry.is_in_model:
+    """An array that belongs to no object, and that a restore fills in place."""
+    if type(entry.node) is not Array or entry.is_reported:
         return False
     array_type = adapters.array_type(entry.value)
     return array_type is not None and array_type.fills_in_place(entry.value)
 
 
-def _identity(entry: _Entry) -> Hashable:
-    array_type = adapters.array_type(entry.value)
-    return array_type and array_type.identity(entry.value)
-
-
 def _tied_names(entries: list[_Entry]) -> set[str]:
     counts = collections.Counter(entry.node for entry in entries if type(entry.node) is Array)
-    return {entry.name for entry in entries if type(entry.node) is Array and counts[entry.node] > 1}
+    tied = {array for array, count in counts.items() if count > 1}
+    return {entry.name for entry in entries if type(entry.node) is Array and entry.node in tied} if tied else set()
+
+
+def _added_or_removed(grown: Grown) -> set[str]:
+    return {name for name, before in grown.differences if before in (outline.ADDED, outline.REMOVED)}

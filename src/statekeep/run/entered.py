@@ -97,6 +97,8 @@ class EnteredRun:
             step = None
         is_replayed = replay.phase is not Phase.LIVE and step is not None and step <= progress.step
         sets_the_step = step is not None and step != progress.step and not is_replayed
+        if self._save_points.has_exited and sys.exc_info()[1] is not None:  # A `finally` block, after a stop's save.
+            return
         if self._is_interrupted(sets_the_step=sets_the_step):
             self._is_half_done = True
             warn("An exception left the step half done, so it is not saved.")

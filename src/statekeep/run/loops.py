@@ -1,7 +1,7 @@
 """A run's loops: they count, tell the replay where the program is, and pass a save point between any two items."""
 
 import dataclasses
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
 from statekeep.adapters import table as adapters
@@ -52,15 +52,24 @@ class Loops:
 
     def epochs(self, call: Call) -> Loop[int]:
         visit = Visit()
-        return Loop(self._epochs(call, visit), visit, lambda: self._length(call, None), self._pause)
+        return self._loop(self._epochs(call, visit), visit, lambda: self._length(call))
 
     def steps(self, call: Call) -> Loop[int]:
         visit = Visit()
-        return Loop(self._steps(call, visit), visit, lambda: self._length(call, None), self._pause)
+        return self._loop(self._steps(call, visit), visit, lambda: self._length(call))
 
     def batches(self, call: Call, loader: Loader) -> Loop[Any]:
         visit, holder = Visit(), [loader]
-        return Loop(self._batches(call, visit, holder), visit, lambda: self._length(call, *holder), self._pause)
+        return self._loop(self._batches(call, visit, holder), visit, lambda: self._length(call, *holder))
+
+    def _loop(self, items: Generator[T, None, None], visit: Visit, length: Callable[[], int | None]) -> Loop[T]:
+        def until_left() -> Generator[T, None, None]:
+            try:
+                yield from items
+            finally:
+                self._leave(visit)
+
+        return Loop(until_left(), visit, length, self._pause)
 
     def _length(self, call: Call, loader: Loader | None = None) -> int | None:
         choice = self._replay.choose(call, self._next_address(call), self.progress)
@@ -143,11 +152,7 @@ class Loops:
 
     def _hand_out(self, item: T, visit: Visit) -> Generator[T, None, None]:
         visit.items_left = visit.items_left and visit.items_left - 1
-        try:
-            yield item
-        except GeneratorExit:
-            self._leave(visit)
-            raise
+        yield item
         if visit not in self._open:
             raise RuntimeError(_NESTED_EPOCHS if _is_epochs(visit) else _NESTED_ITEMS)
         for inner in self._open[self._open.index(visit) + 1 :]:

@@ -81,6 +81,9 @@ class Restorer:
                 record = RankRecord.from_state(Builder(stored.source).build(by_rank.get(group.rank, by_rank[0])))
             resumed = Resumed(step, progress, record, len(by_rank), [])
             _, report = restore_together(group, lambda: self._first_match(stored, resumed))
+            if self._fit.is_renamed:
+                rename = renamer(self._settings.rename)
+                record.notes.switched = {rename(name): on for name, on in record.notes.switched.items()}
             if group.rank == 0:
                 metadata.log_differences(stored.metadata, self._settings.metadata)
             return dataclasses.replace(resumed, cast=report.cast)

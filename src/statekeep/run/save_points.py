@@ -58,9 +58,9 @@ class SavePoints:
         schedule = self._schedule
         self._gradients.end_item()
         is_wanted = self._observer.before_save_point(progress, moment)
-        is_due, has_metrics, finishes, status, has_failed = self._group.maximum(
+        is_due, is_needed, finishes, status, has_failed = self._group.maximum(
             is_wanted or schedule.is_due(),
-            bool(schedule.wishes.metrics),
+            must_save or bool(schedule.wishes.metrics),  # The next update would change the weights.
             schedule.wishes.finish,
             self._exit_status(schedule.must_stop()),
             self._checkpointer.has_failed(),
@@ -69,7 +69,7 @@ class SavePoints:
             self._checkpointer.wait()
         self._checkpointer.announce()
         self.is_finished |= bool(finishes)
-        must_save = bool(must_save or has_metrics or self.is_finished)  # The next update would change the weights.
+        must_save = bool(is_needed or self.is_finished)
         saves = bool(is_due or status or must_save) and self._gradients_allow_saving(must_save)
         if saves:
             self._save(progress, rank_record)

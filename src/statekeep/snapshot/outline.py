@@ -7,6 +7,9 @@ from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Node, key_name, prefix_of
 from statekeep.snapshot.values import Tagged
 
+ADDED, REMOVED = "nothing", "something"
+"""What a `Difference` says stood there at first, for such an entry."""
+
 _UNKNOWN = ("unknown",)
 
 
@@ -59,13 +62,13 @@ def differences(before: Form, after: Form) -> Differences:
 def _among_children(before: dict[str, Form], after: dict[str, Form], parent: str | None) -> Iterator[Difference]:
     prefix = prefix_of(parent)
     if list(before) != list(after):
-        yield from (Difference(prefix + key, "nothing") for key in after if key not in before)
-        yield from (Difference(prefix + key, "something") for key in before if key not in after)
+        yield from (Difference(prefix + key, ADDED) for key in after if key not in before)
+        yield from (Difference(prefix + key, REMOVED) for key in before if key not in after)
         if [key for key in before if key in after] != [key for key in after if key in before]:
             yield Difference(f"{parent or ''}/", "another order")
     for key, old in before.items():
         new = after.get(key, old)
-        if new is old or _UNKNOWN in (old.kind, new.kind):
+        if new is old or (new.children is None and new == old) or _UNKNOWN in (old.kind, new.kind):
             continue
         if old.kind != new.kind or (new.children and not old.children):
             yield Difference(prefix + key, str(tuple(map(str, old.kind))))

@@ -86,7 +86,9 @@ class Model(TrainingObject):
     def _switches(self) -> Iterator[tuple[str, Any, str]]:
         module = self._module
         for attribute, owners in ("training", module.named_modules()), ("requires_grad", module.named_parameters()):
-            yield from ((f"{name}.{attribute}".lstrip("."), owner, attribute) for name, owner in owners)
+            yield from (
+                (without_wrappers(f"{name}.{attribute}").lstrip("."), owner, attribute) for name, owner in owners
+            )
 
 
 def _state_dict(module: torch.nn.Module) -> dict[str, Any]:

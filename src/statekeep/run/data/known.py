@@ -112,7 +112,7 @@ class KnownLoaders:
             assert known.stored is not None
             was_used_here, looks_the_same = evidence(known)
             if known.facts.kind is None:  # An early release stored it.
-                return known if was_used_here or not known.facts.slots else None
+                return known if was_used_here else None
             is_the_same = was_used_here and looks_the_same
             if not is_the_same and (was_used_here or looks_the_same):
                 is_stream = loader.stateful_dataset() is not None

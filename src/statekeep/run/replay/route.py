@@ -183,7 +183,8 @@ class AddressRoute(Route):
             return Choice(Action.REPLAY_EPOCH if self._goal.in_epoch else Action.BEGIN, call.limit)
         if address < self._goal and (call.limit is None or call.limit <= progress.step):
             return Choice(Action.SKIP, call.limit)
-        if address == self._goal == self._record.loader_address:
+        goes_on = address == self._goal or (call.kind is Kind.BATCHES and call.limit is not None)
+        if goes_on and self._goal == self._record.loader_address:
             event = Event(call.kind, call.site, address.in_epoch, Stretch(), progress.step, call.limit, loader=0)
             return Choice(Action.REENTER, call.limit, event)
         return Choice(Action.BEGIN, call.limit)

@@ -1,7 +1,8 @@
 """A quick look at a state: what its containers hold, with no model or optimizer asked for its `state_dict`."""
 
 import collections
-from collections.abc import Iterator, Sized
+import functools
+from collections.abc import Iterable, Sized
 from typing import Any, NamedTuple, TypeAlias
 
 from statekeep.adapters import containers
@@ -10,6 +11,7 @@ from statekeep.adapters.base import LiveBranch
 from statekeep.adapters.samples import sample_hash, spread_hash
 from statekeep.adapters.training import TrainingObject
 from statekeep.objects.capture import stateful_objects
+from statekeep.runtime.collector import gc_paused
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.values import IMMUTABLE
 
@@ -43,8 +45,10 @@ class Parts:
         self._largest_array = max(floats, key=floats.__getitem__, default=())
 
     def all(self) -> dict[Path, Any]:
-        found = _parts_of(self._state, ())
-        return {path: value for path, value in found if not self._name_filter.excludes(name_of(path))}
+        found = _parts_of(self._state)
+        if not self._name_filter:
+            return found
+        return {path: value for path, value in found.items() if not self._name_filter.excludes(name_of(path))}
 
     def put(self, path: Path, value: object) -> None:
         """ABSENT removes the part. Nothing happens if the container that should hold it is gone."""
@@ -60,40 +64,61 @@ class Parts:
 
     def objects_and_arrays(self) -> list[Any]:
         """Every stateful object in the state, and the parts that are arrays. Every rank must call this."""
-        parts = [value for _, value in _parts_of(self._state, ()) if type(value) not in IMMUTABLE]
+        parts = [value for value in _parts_of(self._state).values() if type(value) not in IMMUTABLE]
         arrays = [value for value in parts if adapters.array_type(value)]
-        others = [id(value) for value in parts if not isinstance(value, Sized) or adapters.as_training_object(value)]
+        others = [id(value) for value in parts if hasattr(value, "state_dict")]
         if others != self._objects_found_among:  # The full walk is slow.
             self._objects, self._objects_found_among = stateful_objects(self._state), others
         return [*self._objects, *arrays]
 
     def weights(self) -> list[Any]:
-        return [weight for found in self.training_objects().values() for weight in found.weights()]
+        return weights_among(self.all().values())
 
     def weights_mark(self) -> WeightsMark:
         """It changes when the weights do."""
-        if weights := self.weights():
+        parts = self.all()
+        if weights := weights_among(parts.values()):
             return WeightsMark(spread_hash(weights, waits_for_devices=True), is_certain=True)
-        return WeightsMark(sample_hash(self.all().get(self._largest_array), waits_for_devices=True), is_certain=False)
+        return WeightsMark(sample_hash(parts.get(self._largest_array), waits_for_devices=True), is_certain=False)
+
+
+def weights_among(values: Iterable[Any]) -> list[Any]:
+    return [weight for value in values if (found := adapters.as_training_object(value)) for weight in found.weights()]
 
 
 def _is_array_of_floats(value: Any) -> bool:
     return adapters.array_type(value) is not None and "float" in str(value.dtype) and hasattr(value, "nbytes")
 
 
-def _parts_of(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if len(path) < _DEEPEST and (live := _open_container(value, is_root=not path)):
-        for key, item in live.items.items():
-            yield from _parts_of(item, (*path, key))
-    else:
-        yield path, value
+def _parts_of(state: object) -> dict[Path, Any]:
+    found: dict[Path, Any] = {}
+    with gc_paused():
+        if root := _open_container(state, is_root=True):
+            _add_parts(root, (), found)
+        else:
+            found[()] = state
+    return found
+
+
+def _add_parts(container: LiveBranch, path: Path, found: dict[Path, Any]) -> None:
+    for key, item in container.items.items():
+        if len(path) < _DEEPEST and (inner := _open_container(item)):
+            _add_parts(inner, (*path, key), found)
+        else:
+            found[(*path, key)] = item
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_be_container(cls: type) -> bool:
+    if cls in IMMUTABLE or hasattr(cls, "state_dict"):
+        return False
+    return issubclass(cls, dict | list | tuple) or not issubclass(cls, Sized)
 
 
 def _open_container(value: Any, *, is_root: bool = False) -> LiveBranch | None:
     """None for a value that is one part."""
-    if type(value) in IMMUTABLE or hasattr(value, "state_dict"):
-        return None
-    if isinstance(value, Sized) and not isinstance(value, dict | list | tuple):
+    cls: type = type(value)
+    if not _may_be_container(cls):
         return None
     if isinstance(value, list | tuple | collections.OrderedDict) and not is_root:  # Their order is part of their value.
         items = value.values() if isinstance(value, dict) else value

@@ -1,7 +1,9 @@
 """Note which of a state's small values a stretch of code changes, so that it can be given the same ones again."""
 
+import collections
 import contextlib
 import enum
+import functools
 from collections.abc import Iterable, Sized
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,11 +11,12 @@ import msgspec
 
 from statekeep.adapters import table as adapters
 from statekeep.run.state.frozen import freeze, thaw
-from statekeep.run.state.parts import ABSENT, Parts, Path, name_of
+from statekeep.run.state.parts import ABSENT, Parts, Path, name_of, weights_among
 from statekeep.snapshot.values import SCALARS
 
 _MOST_BYTES = 64 << 10
 _MOST_ITEMS = 1024
+_MOST_ARRAYS = 32
 
 
 class Was(enum.IntEnum):
@@ -56,8 +59,15 @@ class SmallValues:
         self._objects_on_entering = {}
 
     def read(self) -> Reading:
-        weights = self._parts.weights()
-        return {path: self._read_part(path, value, weights) for path, value in self._parts.all().items()}
+        parts = self._parts.all()
+        weights = weights_among(parts.values())
+        arrays = [path for path, value in parts.items() if adapters.array_type(value)]
+        arrays.sort(key=lambda path: not _is_array_of_integers(parts[path]))
+        unread = set(arrays[_MOST_ARRAYS:])  # A state may hold a model's weights one by one.
+        return {
+            path: _Seen(Earlier(path, Was.LARGE), None) if path in unread else self._read_part(path, value, weights)
+            for path, value in parts.items()
+        }
 
     def _read_part(self, path: Path, value: Any, weights: list[Any]) -> _Seen:
         if type(value) in SCALARS:
@@ -68,14 +78,15 @@ class SmallValues:
             layout = found.layout(weights)
             return _Seen(Earlier(path, Was.LARGE, layout=layout), (id(value), layout))
         is_array = adapters.array_type(value) is not None
-        length = len(value) if isinstance(value, list | tuple | dict | set) else None
+        length = len(value) if isinstance(value, list | tuple | dict | set | collections.deque) else None
         frozen = None
-        if self._found_large.get(path) != id(value) and (length or 0) <= _MOST_ITEMS:
+        may_be_small = getattr(value, "nbytes", 0) <= _MOST_BYTES if is_array else (length or 0) <= _MOST_ITEMS
+        if may_be_small and self._found_large.get(path) != id(value):
             with contextlib.suppress(Exception):  # An object need not be able to give its state between save points.
                 frozen = freeze(value, _MOST_BYTES)
         if frozen is None:
             self._found_large[path] = id(value)
-        is_source = "int" in str(getattr(value, "dtype", "")) if is_array else _is_object(value)
+        is_source = _is_array_of_integers(value) if is_array else _is_object(value)
         was = Was.LARGE if frozen is None else Was.SOURCE if is_source else Was.DATA
         return _Seen(Earlier(path, was, frozen), None if is_array else (id(value), length))
 
@@ -110,6 +121,15 @@ def made(before: Reading, after: Reading) -> list[str]:
         for path, seen in after.items()
         if seen.identity and (path not in before or before[path].identity != seen.identity)
     ]
+
+
+def _is_array_of_integers(array: object) -> bool:
+    return _is_integer_dtype(getattr(array, "dtype", None))
+
+
+@functools.cache
+def _is_integer_dtype(dtype: object) -> bool:
+    return "int" in str(dtype).lower()
 
 
 def _is_object(value: object) -> bool:

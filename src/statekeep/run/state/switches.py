@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from statekeep.run.state.parts import Parts, name_of
+from statekeep.run.state.parts import Parts, Path, name_of
 
 
 class Switches:
@@ -26,11 +26,15 @@ class Switches:
     def put_back(self) -> None:
         wanted = self._before_training | self.switched
         for path, found in self._parts.training_objects().items():
-            prefix = f"{name_of(path)}:"
+            prefix = _prefix(path)
             found.set_switches(
                 {name.removeprefix(prefix): on for name, on in wanted.items() if name.startswith(prefix)}
             )
 
     def _now(self) -> dict[str, bool]:
         objects = self._parts.training_objects().items()
-        return {f"{name_of(path)}:{name}": on for path, found in objects for name, on in found.switches().items()}
+        return {_prefix(path) + name: on for path, found in objects for name, on in found.switches().items()}
+
+
+def _prefix(path: Path) -> str:
+    return f"{name_of(path)}/" if path else ""
