@@ -6,17 +6,19 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from statekeep.adapters.base import Refused
 from statekeep.errors import UnsupportedValueError
 from statekeep.native import tree_json
 from statekeep.objects import apply
-from statekeep.objects.capture import to_snapshot, walk
+from statekeep.objects.capture import walk
 from statekeep.objects.growth import Grown, Outline
 from statekeep.objects.match import match
 from statekeep.snapshot import dtypes
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.selection import NameFilter, for_rank
-from statekeep.snapshot.tree import Branch, Snapshot
+from statekeep.snapshot.tree import Snapshot
+from statekeep.snapshot.values import Tagged
 
 _KEY = "value"
 _EVERYTHING = NameFilter()
@@ -34,16 +36,23 @@ def freeze(value: object, most_bytes: float = math.inf) -> bytes | None:
     """None if the value cannot be saved, or is too large."""
     try:
         walked = walk({_KEY: value}, _EVERYTHING)
-        tree = for_rank(to_snapshot(walked, _EVERYTHING), 0).tree
+        tree = walked.tree
+        leaves = trees.leaves(tree).values()
     except UnsupportedValueError:
         return None
-    arrays = list(trees.arrays(tree))
-    if sum(array.nbytes for array in arrays) > most_bytes or any(array.shard for array in arrays):
+    arrays = list(dict.fromkeys(leaf for leaf in leaves if type(leaf) is Array))
+    if any(type(leaf) is Refused for leaf in leaves) or any(array.shard for array in arrays):
+        return None
+    if sum(array.nbytes for array in arrays) > most_bytes:
         return None
     encoded = tree_json.encode(tree, {array: number for number, array in enumerate(arrays)}.__getitem__)
     rows = [(dtypes.name_of(array.dtype), array.shape, array.kind, array.numpy().tobytes()) for array in arrays]
-    is_simple = type(value) is np.ndarray or (type(value) is list and type(tree.items[_KEY]) is not Branch)
-    frozen = msgspec.msgpack.encode(_Frozen(encoded, rows, Grown() if is_simple else _NOTHING.growth(walked)))
+    has_own_types = (
+        any(branch.kind == "object" for branch in walked.live)
+        or any(type(leaf) is Tagged for leaf in leaves)
+        or any(array.kind not in ("numpy", "scalar") for array in arrays)
+    )
+    frozen = msgspec.msgpack.encode(_Frozen(encoded, rows, _NOTHING.growth(walked) if has_own_types else Grown()))
     return frozen if len(frozen) <= most_bytes else None
 
 
@@ -54,7 +63,7 @@ def thaw(frozen: bytes, into: object = None) -> Any:
         Array.of(np.frombuffer(values, dtypes.parse(dtype)).reshape(shape), kind)
         for dtype, shape, kind, values in contents.arrays
     ]
-    stored = Snapshot(tree_json.decode(contents.tree, arrays, "a step's record"), exact_types=True)
+    stored = for_rank(Snapshot(tree_json.decode(contents.tree, arrays, "a step's record"), exact_types=True), 0)
     holder = {_KEY: into}
     walked = walk(holder, _EVERYTHING)
     changed = Outline(walked, _EVERYTHING, 0).changes_to_undo(walked, stored)
