@@ -94,6 +94,13 @@ class SeekableLoader(Loader, abc.ABC):
     @abc.abstractmethod
     def batches(self, rest: Pass) -> Iterator[Any]: ...
 
+    def order_state(self) -> Any:
+        """What the pass's order was drawn from and has changed since, or None."""
+        return None
+
+    def restore_order_state(self, state: Any) -> None:
+        pass
+
 
 class SequenceLoader(SeekableLoader):
     """A sequence or an array of batches."""

@@ -75,6 +75,10 @@ class EnteredRun:
             self._step_read = self.loops.begun, id(caller), caller.f_lineno
         return self.loops.progress.step
 
+    def read_resumed(self) -> Resumed | None:
+        self._step_read = self._step_read or (self.loops.begun, 0, 0)
+        return self.resumed
+
     def call(self, kind: Kind, limit: int | None, caller: FrameType) -> Call:
         step_read = StepRead.NOWHERE
         if self._step_read is not None and self._step_read[0] == self.loops.begun:
@@ -91,6 +95,8 @@ class EnteredRun:
     def save(self, step: int | None, metrics: Mapping[str, Any], caller: FrameType) -> None:
         """Save now if the program is in none of the loops, and otherwise at the next save point."""
         loops, replay, progress = self.loops, self._replay, self.loops.progress
+        if step not in (None, progress.step):
+            loops.leave_paused_bars()
         if loops.is_inside and loops.item_is_unfinished:
             if step not in (None, progress.step, progress.step + 1):
                 raise ValueError(f"The run's own loop counts the steps and is at {progress.step}, so leave step out.")
@@ -130,9 +136,9 @@ class EnteredRun:
             replay.leave()
         elif replay.phase is Phase.OPENING:
             replay.put_back_what_the_opening_was_lent()
-        wishes = save_points.agree_on_leaving()
+        was_finished, wishes = save_points.is_finished, save_points.agree_on_leaving()
         if (wishes.save or wishes.keep_the_place) and not self._is_half_done:
-            self._save_on_leaving(was_asked_for=wishes.save)
+            self._save_on_leaving(was_asked_for=wishes.save, was_finished=was_finished)
         elif not self._is_half_done:
             self._warn_of_unsaved_steps()
         if wishes.status in (0, STOPPED):
@@ -143,13 +149,13 @@ class EnteredRun:
         if isinstance(error, SystemExit) and not self._save_points.has_exited:
             self._note_that_the_left_loop_goes_on()
 
-    def _save_on_leaving(self, *, was_asked_for: bool) -> None:
+    def _save_on_leaving(self, *, was_asked_for: bool, was_finished: bool) -> None:
         loops, save_points, journal, progress = self.loops, self._save_points, self._replay.journal, self.loops.progress
         if self.resumed is not None and self._replay.phase is Phase.OPENING and was_asked_for:
             record = self.resumed.rank_record  # The step keeps its place.
             save_points.save_now(self.resumed.progress, lambda: record)
             return
-        left = self._left_loop()
+        left = None if was_finished else self._left_loop()
         is_in_epoch = left is not None and left.kind is Kind.EPOCHS and progress.address.in_epoch
         is_cut_short = (
             left is not None and journal.events[-1].kind.is_loop and (loops.item_is_unfinished or is_in_epoch)
@@ -186,6 +192,11 @@ class EnteredRun:
         is_saved_after_break = self._replay.journal.has_saves_after_a_break() and self._replay.phase is Phase.LIVE
         if is_saved_after_break and save_points.last_saved is not None and not save_points.is_finished:
             self.checkpointer.mark_as_going_on(save_points.last_saved[0])
+            if self.loops.item_is_unfinished and self.checkpointer.group.rank == 0:
+                log.warning(
+                    "statekeep: the item that was left by break is not counted: run.steps will hand it out again, and "
+                    "run.batches will not. To pause exactly, call run.stop() in place of break"
+                )
 
 
 def _tell_of(resumed: Resumed, group: Group) -> None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import TypeVar
 
-from statekeep.run.journal import Event
+from statekeep.run.journal import Event, Kind
 
 T = TypeVar("T")
 
@@ -21,6 +21,8 @@ class Visit:
     """Whether a `for` statement over it was left. If the program holds the loop under a name, it may still go on."""
     is_wrapped: bool = False
     """Whether a generator drives it, as a progress bar's does. Then a `break` may go unseen."""
+    displaced_by: Kind | None = None
+    """The loop at whose start this one was taken to have been left."""
     items_left: int | None = None
 
 

@@ -17,8 +17,7 @@ from statekeep.run.save_points import SavePoints
 
 T = TypeVar("T")
 
-_NESTED_ITEMS = "run.batches and run.steps count steps, so one cannot run inside another."
-_NESTED_EPOCHS = "run.epochs must be the outermost of the run's loops."
+_LEFT_UNSEEN = " If the other was left by break, do not keep an iterator over it, such as an enumerate, under a name."
 
 
 class Loops:
@@ -73,8 +72,8 @@ class Loops:
 
     def _length(self, call: Call, loader: Loader | None = None) -> int | None:
         choice = self._replay.choose(call, self._next_address(call), self.progress)
-        if choice.action is Action.SKIP or (self._save_points.is_finished and choice.action is not Action.REPLAY_EPOCH):
-            return 0
+        if choice.action is Action.SKIP or self._save_points.is_finished:
+            return int(choice.action is Action.REPLAY_EPOCH)
         if choice.limit is not None:
             return choice.limit - (self.progress.epoch if call.kind is Kind.EPOCHS else self.progress.step)
         reenters = choice.action is Action.REENTER
@@ -94,6 +93,10 @@ class Loops:
             progress.address = LoopAddress(progress.epoch, in_epoch=True)
             self.step_was_given = self.item_is_unfinished = False
             yield from self._hand_out(progress.epoch, visit)
+            if (
+                self._save_points.is_finished
+            ):  # The step stays as it was saved, in this epoch, for a fork to go on from.
+                break
             self.finish_epoch()
             self._note_limit(visit, has_reached_it=progress.epoch >= choice.limit)
             self.save_point(Moment.EPOCH_END, must_save=progress.epoch >= choice.limit)
@@ -154,7 +157,7 @@ class Loops:
         visit.items_left = visit.items_left and visit.items_left - 1
         yield item
         if visit not in self._open:
-            raise RuntimeError(_NESTED_EPOCHS if _is_epochs(visit) else _NESTED_ITEMS)
+            raise RuntimeError(_nesting_rule(visit.displaced_by))
         for inner in self._open[self._open.index(visit) + 1 :]:
             self._leave(inner)
 
@@ -197,9 +200,16 @@ class Loops:
         for visit in self._open[::-1]:
             can_hold = _is_epochs(visit) and call.kind is not Kind.EPOCHS
             if visit.is_paused or (visit.is_wrapped and not can_hold):
+                visit.displaced_by = call.kind
                 self._leave(visit, is_in_time=False)
             elif not can_hold:
-                raise RuntimeError(_NESTED_EPOCHS if call.kind is Kind.EPOCHS else _NESTED_ITEMS)
+                raise RuntimeError(_nesting_rule(call.kind) + _LEFT_UNSEEN)
+
+    def leave_paused_bars(self) -> None:
+        """A progress bar that was left by `break` still holds its loop, though it will not go on with it."""
+        for visit in self._open[::-1]:
+            if visit.is_paused and visit.is_wrapped:
+                self._leave(visit)
 
     def _next_address(self, call: Call) -> LoopAddress:
         if call.kind is Kind.EPOCHS:
@@ -269,6 +279,12 @@ class Loops:
             loader_address=self._loader_address,
             notes=Notes(self._replay.journal, before_the_pass=self._passes.drawn_from, switched=switches.switched),
         )
+
+
+def _nesting_rule(inner: Kind | None) -> str:
+    if inner is Kind.EPOCHS:
+        return "run.epochs must be the outermost of the run's loops."
+    return "run.batches and run.steps count steps, so one cannot run inside another."
 
 
 def _is_epochs(visit: Visit) -> bool:

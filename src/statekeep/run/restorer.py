@@ -19,6 +19,7 @@ from statekeep.run import metadata
 from statekeep.run.history import log
 from statekeep.run.record import Progress, RankRecord, Resumed
 from statekeep.run.settings import Settings
+from statekeep.run.state.fingerprints import fingerprints_of
 from statekeep.snapshot import selection
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.renaming import renamed, renamer
@@ -53,6 +54,8 @@ class Restorer:
         self._overwritten: set[str] = set()
         """The entries that each try has written to. A later try must overwrite them all."""
         self._fit = _Fit(False, Grown(), set())
+        self.initial: dict[str, int] = {}
+        """The fingerprints of the state that the program starts with, if there is to be a replay."""
 
     def walk(self) -> Walked:
         return walk(self._state, self._name_filter, None if self._group.is_local else self._group.rank)
@@ -80,6 +83,8 @@ class Restorer:
                 progress = Progress.from_state(Builder(stored.source).build(Branch("dict", items)))
                 record = RankRecord.from_state(Builder(stored.source).build(by_rank.get(group.rank, by_rank[0])))
             resumed = Resumed(step, progress, record, len(by_rank), [])
+            if resumed.needs_replay and not self.initial:
+                self.initial = fingerprints_of(self.own_tree())
             _, report = restore_together(group, lambda: self._first_match(stored, resumed))
             if self._fit.is_renamed:
                 rename = renamer(self._settings.rename)
@@ -97,7 +102,8 @@ class Restorer:
         self._check_objects_can_come(fit, matched, resumed)
         if _misfits(matched.findings, fit.awaited):
             if self._settings.strict:
-                raise MismatchError(hints.explain_for_run(matched))
+                note = " These names are after rename, whose patterns are regular expressions." * fit.is_renamed
+                raise MismatchError(hints.explain_for_run(matched) + note)
             fit, matched = self._try(stored, resumed, is_renamed=fit.is_renamed, is_partial=True)
             self._log_what_is_left(matched)
         apply.check(matched, strict=False)

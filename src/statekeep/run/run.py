@@ -184,7 +184,7 @@ class Run:
     @property
     def resumed(self) -> Step | None:
         """The step that the run resumed from on entering, or that `start_from` named. None on a fresh start."""
-        resumed = self._last_entered and self._last_entered.resumed
+        resumed = self._last_entered and self._last_entered.read_resumed()
         return public_step(resumed.step) if resumed else None
 
     def epochs(self, n: int) -> Iterator[int]:

@@ -32,6 +32,16 @@ def _samplers(loader: Any) -> list[Any]:
     return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
 
 
+def _tensors(loader: Any) -> dict[str, torch.Tensor]:
+    """Those that the samplers hold, under a sampler's number and an attribute's name."""
+    return {
+        f"{number} {attribute}": value
+        for number, sampler in enumerate(_samplers(loader))
+        for attribute, value in getattr(sampler, "__dict__", {}).items()
+        if isinstance(value, torch.Tensor) and attribute != "data_source"
+    }
+
+
 def _torch_seed(seeds: Seeds) -> int:
     return seeds.numbers[GlobalTorchGenerator.seed_index]
 
@@ -96,6 +106,7 @@ class _MapStyle(_AnyDataLoader, SeekableLoader):
         self._sampler = _BatchRequests(source)
         self._worker_seeds = torch.Generator()
         self._inner: DataLoader[Any] | None = None
+        self._is_restored = False
 
     def outline(self) -> dict[str, int | None]:
         dataset = self.source.dataset
@@ -115,8 +126,21 @@ class _MapStyle(_AnyDataLoader, SeekableLoader):
         if self._inner is None:
             self._inner = self._make_inner()
         self._sampler.current = rest
+        if not rest.first_batch and not self._is_restored:
+            self._sampler.first_tensors = {name: tensor.clone() for name, tensor in _tensors(self.source).items()}
+        self._is_restored = False
         self._worker_seeds.manual_seed(derive_seed(_torch_seed(rest.seeds), Use.STARTING, rest.rank, rest.epoch))
         return iter(self._inner)
+
+    def order_state(self) -> dict[str, torch.Tensor]:
+        return self._sampler.changed_tensors()
+
+    def restore_order_state(self, state: dict[str, torch.Tensor] | None) -> None:
+        now = _tensors(self.source)
+        self._sampler.first_tensors = {
+            name: (state or {}).get(name, now[name]).to(now[name].device, copy=True) for name in now
+        }
+        self._is_restored = state is not None
 
     def _make_inner(self) -> DataLoader[Any]:
         settings = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
@@ -147,6 +171,12 @@ class _BatchRequests:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self.current: Pass | None = None
+        self.first_tensors: dict[str, torch.Tensor] = {}
+        """The samplers' tensors, such as weights, as they were when the pass began."""
+
+    def changed_tensors(self) -> dict[str, torch.Tensor]:
+        now = _tensors(self._loader)
+        return {name: old for name, old in self.first_tensors.items() if name in now and not old.equal(now[name])}
 
     def __iter__(self) -> Iterator[_BatchRequest]:
         assert self.current is not None
@@ -157,15 +187,22 @@ class _BatchRequests:
     def _order(self, seeds: Seeds, epoch: int) -> Iterator[Any]:
         """The epoch's index lists. They are drawn in chunks, since a sampler may be endless."""
         loader, order = self._loader, None
-        stand_ins = {
-            sampler: torch.Generator(own.device).manual_seed(
-                derive_seed(_torch_seed(seeds), Use.SAMPLING, epoch, number)
+        samplers = _samplers(loader)
+        # A sampler's own generator may serve the program elsewhere too, so it is swapped out and not reseeded.
+        generators = [
+            (
+                sampler,
+                "generator",
+                torch.Generator(own.device).manual_seed(derive_seed(_torch_seed(seeds), Use.SAMPLING, epoch, number)),
             )
-            for number, sampler in enumerate(_samplers(loader))
+            for number, sampler in enumerate(samplers)
             if isinstance(own := getattr(sampler, "generator", None), torch.Generator)
-        }
+        ]
+        earlier = [
+            (samplers[int(name.split()[0])], name.split()[1], old) for name, old in self.changed_tensors().items()
+        ]
         for chunk in itertools.count():
-            with seeds.applied(Use.SAMPLING, epoch, chunk), _drawing_from(stand_ins):
+            with seeds.applied(Use.SAMPLING, epoch, chunk), _standing_in(generators if chunk else generators + earlier):
                 if order is None:
                     order = iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
                 drawn = [copy.copy(indices) for indices in itertools.islice(order, _SAMPLING_CHUNK)]
@@ -175,16 +212,13 @@ class _BatchRequests:
 
 
 @contextlib.contextmanager
-def _drawing_from(stand_ins: dict[Any, torch.Generator]) -> Iterator[None]:
-    """A sampler's own generator may serve the program elsewhere too, so it is swapped out and not reseeded."""
-    originals = {sampler: sampler.generator for sampler in stand_ins}
-    try:
-        for sampler, generator in stand_ins.items():
-            sampler.generator = generator
+def _standing_in(stand_ins: list[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Each is an object, one of its attributes, and the value that this has in the `with` block."""
+    with contextlib.ExitStack() as undo:
+        for owner, attribute, value in stand_ins:
+            undo.callback(setattr, owner, attribute, getattr(owner, attribute))
+            setattr(owner, attribute, value)
         yield
-    finally:
-        for sampler, generator in originals.items():
-            sampler.generator = generator
 
 
 class _Batches:

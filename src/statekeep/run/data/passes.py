@@ -31,7 +31,7 @@ class Passes:
     def __init__(
         self, group: Group, parts: Parts, values: SmallValues, stored: RankRecord | None, *, strict: bool
     ) -> None:
-        self._group, self._values, self._strict = group, values, strict
+        self._group, self._parts, self._values, self._strict = group, parts, values, strict
         self.loaders = KnownLoaders(stored.loaders if stored else [], group.rank, parts)
         self.seeds = stored.seeds if stored else None
         self.drawn_from: list[Earlier] = stored.notes.before_the_pass if stored else []
@@ -80,11 +80,11 @@ class Passes:
 
     def _catch_up(self, wrapper: Resumable[Any]) -> None:
         """What the loader draws on its way, it has drawn before."""
-        values, generators = self._values.read(), adapters.generator_states()
+        values, generators = self._read_other_values(), adapters.generator_states()
         self._values.rewind(self.drawn_from)
-        at_pass_start = self._values.read()
+        at_pass_start = self._read_other_values()
         is_same_batch = resumable.catch_up(wrapper)
-        now = self._values.read()
+        now = self._read_other_values()
         has_drawn = small_values.changed(at_pass_start, now) or not same_states(generators, adapters.generator_states())
         self._values.rewind(small_values.changed(values, now))
         adapters.set_generator_states(generators)
@@ -93,6 +93,14 @@ class Passes:
                 "The last batch before the save, loaded again, is another. The dataset or its sampler probably draws "
                 "from a generator that is not in the state, or the data has changed."
             )
+
+    def _read_other_values(self) -> small_values.Reading:
+        """The loader may be in the state too, and its own state is not to be put back under it."""
+        current = self.loaders.current
+        own = [current.loader.source, current.loader.stateful_dataset()] if current and current.loader else []
+        return self._values.read(
+            skip=[path for path, part in self._parts.all().items() if any(part is it for it in own if it is not None)]
+        )
 
     def batches(self, known: Known, start: Start, progress: Progress) -> Iterator[Any]:
         wrapper = known.wrapper
@@ -114,10 +122,10 @@ class Passes:
         yield from batches
 
     def _noting_first_draws(self, batches: Iterator[Any]) -> Iterator[Any]:
-        before: small_values.Reading | None = self._values.read()
+        before: small_values.Reading | None = self._read_other_values()
         for batch in batches:
             if before is not None:
-                self.drawn_from, before = small_values.changed(before, self._values.read()), None
+                self.drawn_from, before = small_values.changed(before, self._read_other_values()), None
             yield batch
 
     def batches_left(self, loader: Loader, progress: Progress, *, reenters: bool) -> int | None:

@@ -182,6 +182,7 @@ class Resumable(PerRankStateful, Generic[T]):
     def state_dict(self) -> dict[str, Any]:
         """The position, the seeds, the dataset's own state if it has one, and hashes to check a resume by."""
         order = self._order() if self._order_to_check is None else self._order_to_check
+        drawn_from = self._loader.order_state() if isinstance(self._loader, SeekableLoader) and self.position else None
         return {
             "seeds": list(self._seeds),
             "epoch": self.epoch,
@@ -189,6 +190,7 @@ class Resumable(PerRankStateful, Generic[T]):
             "ranks": self._rank_and_size()[1],
             "outline": self._loader.outline(),
             "dataset": self._stream and self._stream.state(self._rest()),
+            **({"order": drawn_from} if drawn_from else {}),
             "checks": msgspec.json.encode((order, self._trail)).decode(),
         }
 
@@ -216,6 +218,8 @@ class Resumable(PerRankStateful, Generic[T]):
         self._order_to_check, self._trail = (None, Trail()) if is_resized else _checks_in(state)
         if self._stream is not None:
             self._stream.restore(None if is_resized else copy.copy(state["dataset"]))
+        if isinstance(self._loader, SeekableLoader):
+            self._loader.restore_order_state(state.get("order") if position else None)
         self._was_just_restored, self._open = True, None
 
 

@@ -16,7 +16,7 @@ from statekeep.run.journal import Ending, Event, Journal, Kind, Site, Stretch
 from statekeep.run.record import LoopAddress, Progress, Resumed
 from statekeep.run.replay.recorder import Recorder
 from statekeep.run.replay.route import Action, AddressRoute, Call, Choice, JournalRoute, Route
-from statekeep.run.replay.undo import Undo
+from statekeep.run.replay.undo import Intent, Undo
 from statekeep.run.restorer import Restorer
 from statekeep.run.schedule import Schedule
 from statekeep.run.state import small_values
@@ -86,6 +86,8 @@ class Replay:
         event = choice.event or Event(call.kind, None, address.in_epoch, self._recorder.stretch_so_far(), progress.step)
         if choice.event is not None and isinstance(self._route, AddressRoute):
             event.before = self._recorder.stretch_so_far()
+        elif choice.event is not None:  # A resumed program may make objects here that it first made elsewhere.
+            event.before.made = list(dict.fromkeys(event.before.made + self._recorder.stretch_so_far().made))
         self._note_stop(event)
         if self._is_in_opening:
             self._end_opening(call)
@@ -153,9 +155,9 @@ class Replay:
             self._undo = None
             return
         stretch = route.next_stretch(is_top_of_epoch=False) or Stretch()
-        is_replayed = route.replays_the_opening(first)
-        self._undo.judge_opening(opening.changed, self._stored.opening, stretch, is_replayed=is_replayed)
-        if is_replayed or self._stored.opening.requests:
+        intent = route.intent_of_opening(first)
+        self._undo.judge_opening(opening.changed, self._stored.opening, stretch, intent)
+        if intent is Intent.REPEATS or self._stored.opening.requests:
             tools.schedule.drop_requests()
         tools.schedule.hold_requests()
         if isinstance(route, JournalRoute):

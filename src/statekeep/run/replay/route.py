@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from statekeep.run.journal import Ending, Event, Journal, Kind, Site, Stretch
 from statekeep.run.record import LoopAddress, Progress, Resumed
+from statekeep.run.replay.undo import Intent
 from statekeep.run.state.frozen import freeze
 
 
@@ -62,8 +63,7 @@ class Route(abc.ABC):
     def next_stretch(self, *, is_top_of_epoch: bool) -> Stretch | None: ...
 
     @abc.abstractmethod
-    def replays_the_opening(self, first: Call) -> bool:
-        """Whether the code before the first loop may be the top of an epoch loop of the program's own."""
+    def intent_of_opening(self, first: Call) -> Intent: ...
 
     def is_at_its_end(self) -> bool:
         return False
@@ -150,13 +150,17 @@ class JournalRoute(Route):
     def next_stretch(self, *, is_top_of_epoch: bool) -> Stretch | None:
         return None if self.is_at_its_end() else self._events[self._next].before
 
-    def replays_the_opening(self, first: Call) -> bool:
+    def intent_of_opening(self, first: Call) -> Intent:
         is_one_pass = first.kind is Kind.BATCHES and first.limit is None
         loop = self._first_loop
         comes_again = any(
             event is not loop and not event.in_epoch and event.site == loop.site for event in self._events
         )
-        return is_one_pass or (comes_again and loop.kind is not Kind.EPOCHS)
+        if is_one_pass or (comes_again and loop.kind is not Kind.EPOCHS):
+            return Intent.REPEATS
+        has_asked = first.step_read is not StepRead.NOWHERE and not self._opening.has_own_loop
+        is_the_same = comes_again or (loop.site == first.site and not has_asked)
+        return Intent.SAME_AS_BEFORE if is_the_same else Intent.MAY_DIFFER
 
     def is_at_its_end(self) -> bool:
         return self._next == len(self._events)
@@ -193,6 +197,7 @@ class AddressRoute(Route):
         generators = self._record.epoch_generators
         return Stretch(freeze(generators)) if is_top_of_epoch and generators else None
 
-    def replays_the_opening(self, first: Call) -> bool:
+    def intent_of_opening(self, first: Call) -> Intent:
         is_one_pass = first.kind is Kind.BATCHES and first.limit is None
-        return is_one_pass and bool(self._record.loaders) and self._goal.loop > 0 and not self._goal.in_epoch
+        repeats = is_one_pass and self._record.loaders and self._goal.loop > 0 and not self._goal.in_epoch
+        return Intent.REPEATS if repeats else Intent.MAY_DIFFER

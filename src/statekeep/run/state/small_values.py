@@ -4,7 +4,7 @@ import collections
 import contextlib
 import enum
 import functools
-from collections.abc import Iterable, Sized
+from collections.abc import Collection, Iterable, Sized
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -58,8 +58,8 @@ class SmallValues:
     def forget_objects_on_entering(self) -> None:
         self._objects_on_entering = {}
 
-    def read(self) -> Reading:
-        parts = self._parts.all()
+    def read(self, skip: Collection[Path] = ()) -> Reading:
+        parts = {path: value for path, value in self._parts.all().items() if path not in skip}
         weights = weights_among(parts.values())
         arrays = [path for path, value in parts.items() if adapters.array_type(value)]
         arrays.sort(key=lambda path: not _is_array_of_integers(parts[path]))
