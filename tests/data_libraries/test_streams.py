@@ -99,3 +99,15 @@ def test_torchdatas_loader_loses_and_repeats_no_sample(style, workers, stop, tmp
 
 def test_a_shuffled_stream_in_torchdatas_workers_loses_and_repeats_no_sample(tmp_path):
     check(lambda: StatefulDataLoader(stream(shuffled=True), BATCH, num_workers=1), "in mid-epoch", tmp_path)
+
+
+def test_a_shuffled_loader_of_torchdatas_may_be_in_the_state_too(tmp_path):
+    def program(folder, tick):
+        state = {"loader": StatefulDataLoader(range(6), 2, shuffle=True), "seen": []}
+        with sk.Run(folder, state, every=1) as run:
+            for batch in run.batches(state["loader"], until=9):
+                tick()
+                state["seen"] += batch.tolist()
+        return state["seen"]
+
+    assert_resumes_exactly(program, tmp_path, 2, 2)

@@ -180,3 +180,18 @@ def test_a_stream_whose_state_forgets_a_buffer_loses_no_item(every, tmp_path):
 
     expected = [start + 4 - offset for start in range(0, 60, 4) for offset in range(4)]
     assert_resumes_exactly(program, tmp_path, every, expected=expected[: every + 6])
+
+
+def test_the_rest_of_a_pass_is_drawn_from_the_weights_that_it_began_with(tmp_path):
+    def program(folder, tick):
+        state = {"weights": torch.ones(8, dtype=torch.float64), "seen": []}
+        loader = data.DataLoader(range(8), 2, sampler=data.WeightedRandomSampler(state["weights"], 8))
+        with sk.Run(folder, state, every=1) as run:
+            for _ in run.epochs(2):
+                for batch in run.batches(loader):
+                    tick()
+                    state["seen"] += batch.tolist()
+                    state["weights"][batch] *= 0.1
+        return state["seen"]
+
+    assert_resumes_exactly(program, tmp_path, 2, 2)

@@ -106,3 +106,16 @@ def test_loops_that_cannot_be_nested_still_raise(wrap, outer, inner, message, tm
         for _ in wrap(loop(outer, 3)):
             for _ in loop(inner, 1):
                 pass
+
+
+def test_epochs_inside_a_loop_under_a_bar_are_told_to_be_the_outermost(tmp_path):
+    with pytest.raises(RuntimeError, match="must be the outermost"), sk.Run(tmp_path, {}) as run:
+        for _ in bar_over(run.steps(3)):
+            list(run.epochs(1))
+
+
+def test_a_loop_whose_loader_raises_has_ended(tmp_path):
+    with sk.Run(tmp_path, {}) as run:
+        with pytest.raises(ZeroDivisionError):
+            list(run.batches(1 / number for number in (1, 0)))
+        assert list(run.batches("XY")) == ["X", "Y"]

@@ -58,10 +58,7 @@ def test_a_resume_without_the_object_is_refused_before_any_item(unbroken, tmp_pa
     assert sk.Run(tmp_path / "broken").latest.step == 2
 
 
-@pytest.mark.parametrize(
-    "made",
-    ["before entering", pytest.param("when due", marks=pytest.mark.filterwarnings("ignore:A resume cannot make"))],
-)
+@pytest.mark.parametrize("made", ["before entering", "when due"])
 def test_following_the_advice_resumes_the_stored_step_exactly(made, unbroken, tmp_path):
     crash(adding_an_optimizer(made=made), tmp_path / "broken", 3)
     assert_same(launch(adding_an_optimizer(made=made), tmp_path / "broken"), unbroken)
@@ -112,3 +109,17 @@ def test_objects_that_are_made_between_phases_resume_exactly_with_no_warning(cra
         return models.values(state)
 
     assert_resumes_exactly(program, tmp_path, *crashes)
+
+
+def test_an_object_that_is_made_when_due_is_not_warned_of_again(tmp_path):
+    def program(steps):
+        with sk.Run(tmp_path, state := {}) as run:
+            if run.resumed:
+                state["teacher"] = torch.nn.Linear(1, 1)
+            for step in run.steps(steps):
+                if step == 0:
+                    state["teacher"] = torch.nn.Linear(1, 1)
+
+    with pytest.warns(sk.CheckpointWarning, match="cannot make"):
+        program(1)
+    program(2)

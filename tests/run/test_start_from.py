@@ -93,3 +93,18 @@ def test_a_source_that_cannot_be_forked_is_refused_and_the_folder_stays_usable(n
         pass
     with sk.Run(tmp_path / "fork", state) as run:
         assert (run.resumed, state["w"].tolist()) == (None, [0, 0])
+
+
+def test_a_fork_of_a_run_that_finished_in_mid_epoch_does_the_rest_of_that_epoch(tmp_path):
+    def program(folder, finish_at=None, **options):
+        state = {"seen": ""}
+        with sk.Run(folder, state, **options) as run:
+            for _ in run.epochs(2):
+                for letter in run.batches("abcd"):
+                    state["seen"] += letter
+                    if run.step == finish_at:
+                        run.finish()
+        return state["seen"]
+
+    assert program(tmp_path / "source", finish_at=1) == "ab"
+    assert program(tmp_path / "fork", start_from=tmp_path / "source") == "abcdabcd"

@@ -58,7 +58,9 @@ def test_a_loader_starts_new_workers_with_new_options():
     ((first_seed, _),) = loader
     private.set_loader_options(loader, worker_init_fn=replace_the_dataset)
     assert list(loader) == [[first_seed, "unchanged"]]
+    assert private.holds_an_iterator(loader)
     private.forget_workers(loader)
+    assert not private.holds_an_iterator(loader)
     ((seed, dataset),) = loader
     assert (seed != first_seed, dataset) == (True, "replaced")
     assert {"generator", "in_order", "worker_init_fn"} <= vars(torch.utils.data.DataLoader([])).keys()

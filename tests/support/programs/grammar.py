@@ -70,6 +70,7 @@ class _Writer:
         helpers = {name: self.helper(name) for name in _HELPERS if self.uses_helpers}
         count, body, kind, previous = dice.choice([1, 2, 2, 2, 3, 3, 4]), [], None, None
         finishes_from = dice.randrange(count) if dice.chance(0.12) else count
+        is_opening = True
         for index in range(count):
             self.may_finish = index >= finishes_from
             allows_own_loop = kind != "own epochs" and not self.may_finish
@@ -79,8 +80,9 @@ class _Writer:
                 previous.is_pinned = True
             elif previous and (replacements := training.between_phases()):
                 body += [*self.stretch(BETWEEN_PHASES, changes=0), *replacements]
-            body += self.phase(kind, is_first=index == 0, is_last=index == count - 1)
+            body += self.phase(kind, is_first=is_opening, is_last=index == count - 1)
             previous, self.follows_own_loop = body[-1], kind == "own loop"
+            is_opening &= kind == "own loop"
             previous.is_pinned |= index in (0, count - 1) or kind == "own loop"
         body += self.stretch(END, save_point_follows=True)
         options = self.options()

@@ -52,7 +52,9 @@ def _faults(source, found, stop, unbroken, folder, checked, has_stopped_before=F
         yield "ends differently", "\n".join(line[:240] for line in differences[:8])
     expected = set(map(_gist, unbroken.warnings))
     for warning in found.warnings:
-        if _gist(warning) not in expected and "was never reported" not in warning:  # A launch may end before any report.
+        if (
+            _gist(warning) not in expected and "was never reported" not in warning
+        ):  # A launch may end before any report.
             yield f"warns {_gist(warning)[:70]}", warning
     if "weights=" in source and not any("was not measured on that step" in warning for warning in unbroken.warnings):
         yield from _misplaced_metrics(folder, checked)

@@ -72,7 +72,11 @@ class _AnyDataLoader(Loader):
     def draw_seeds(self, generators: Sequence[GlobalGenerator]) -> list[int]:
         """All from the one generator that the loader itself would have shuffled with."""
         owned = (getattr(owner, "generator", None) for owner in (self.source, *_samplers(self.source)))
-        return [draw_seed(next((found for found in owned if isinstance(found, torch.Generator)), None))] * SEED_COUNT
+        generator = next((found for found in owned if isinstance(found, torch.Generator)), None)
+        if generator is not None and self.stateful_dataset() is self.source and private.holds_an_iterator(self.source):
+            # torchdata's loader has begun a pass to give its state, which would not show a draw that came after it.
+            generator = generator.clone_state()
+        return [draw_seed(generator)] * SEED_COUNT
 
     def rank_and_size(self) -> tuple[int, int] | None:
         for sampler in _samplers(self.source):

@@ -76,6 +76,10 @@ def unreduced_gradients(fsdp2_module: Any) -> Iterator[Any]:
             yield from (gradient for gradient in gradients if gradient is not None)
 
 
+def holds_an_iterator(loader: Any) -> bool:
+    return loader._iterator is not None
+
+
 def forget_workers(loader: Any) -> None:
     """Make a `DataLoader` with persistent workers start new ones."""
     loader._iterator = None
