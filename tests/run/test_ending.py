@@ -158,3 +158,20 @@ def test_a_phase_that_a_break_has_ended_is_never_entered_again(tmp_path):
     draws = [generator.random() for _ in range(6)]
     assert program(3)[0] == draws[:2]
     assert program(5) == ([], [(draws[2], draw) for draw in draws[3:]])
+
+
+def test_what_an_edited_program_saves_after_its_last_loop_is_saved_and_a_rerun_saves_nothing_new(tmp_path):
+    def first():
+        with sk.Run(tmp_path, state := {"scores": []}) as run:
+            list(run.steps(2))
+            state["scores"].append("first")
+            run.save()
+
+    first()
+    first()
+    assert sk.load(tmp_path) == {"scores": ["first"]}
+    with sk.Run(tmp_path, state := {"scores": []}) as run:
+        list(run.steps(2))
+        state["scores"].append("edited")
+        run.save()
+    assert sk.load(tmp_path) == {"scores": ["edited"]}

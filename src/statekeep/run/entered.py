@@ -65,7 +65,8 @@ class EnteredRun:
         resources.callback(self.loops.close)
         self._step_read: tuple[int, int, int] | None = None
         """How many loops had begun, the frame's `id` and the line, when a replay last read `run.step`."""
-        self._is_half_done = False
+        self._interrupted_in: int | None = None
+        """How many loops had begun when a save was refused, since an exception had left a step half done."""
         observer.note_entered(
             RunView(group, resumed.progress.step if resumed else None, checkpointer.fingerprints, checkpointer.wait)
         )
@@ -106,7 +107,7 @@ class EnteredRun:
         if self._save_points.has_exited and sys.exc_info()[1] is not None:  # A `finally` block, after a stop's save.
             return
         if self._is_interrupted(sets_the_step=sets_the_step):
-            self._is_half_done = True
+            self._interrupted_in = loops.begun
             warn("An exception left the step half done, so it is not saved.")
             return
         self.report(metrics)
@@ -137,9 +138,10 @@ class EnteredRun:
         elif replay.phase is Phase.OPENING:
             replay.put_back_what_the_opening_was_lent()
         was_finished, wishes = save_points.is_finished, save_points.agree_on_leaving()
-        if (wishes.save or wishes.keep_the_place) and not self._is_half_done:
+        is_half_done = self._interrupted_in == self.loops.begun
+        if (wishes.save or wishes.keep_the_place) and not is_half_done:
             self._save_on_leaving(was_asked_for=wishes.save, was_finished=was_finished)
-        elif not self._is_half_done:
+        elif not is_half_done:
             self._warn_of_unsaved_steps()
         if wishes.status in (0, STOPPED):
             self._note_that_the_left_loop_goes_on()

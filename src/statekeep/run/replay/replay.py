@@ -55,6 +55,8 @@ class Replay:
         self._is_in_opening = True
         self._has_skipped_a_loop = self._has_replayed_a_stretch = False
         self._may_have_repeated_changes = False
+        self._is_edited = False
+        """Whether the function that has the last loop so far is another than when the step was saved."""
         if resumed is not None:
             self._restore_generators_and_gradients(resumed)
         if self._route is None:
@@ -93,6 +95,7 @@ class Replay:
             self._end_opening(call)
         if event.limit != choice.limit and choice.action is not Action.SKIP:
             event.first_step = progress.step
+        self._is_edited = event.site is not None and event.site.function != call.site.function
         event.site, event.limit = call.site, choice.limit
         event.ending = (event.ending or Ending.EXHAUSTED) if choice.action is Action.SKIP else Ending.NOT_YET
         self._recorder.add(event)
@@ -126,7 +129,10 @@ class Replay:
                 self.arrive()
         if self._route is not None:
             self._has_replayed_a_stretch = not self._is_in_opening
-            if stretch := self._route.next_stretch(is_top_of_epoch=is_top_of_epoch):
+            stretch = self._route.next_stretch(is_top_of_epoch=is_top_of_epoch)
+            if self._is_edited and not self._route.has_loops_left():  # What it saves by hand now is new.
+                self.arrive()
+            if stretch is not None:
                 self._rewind(stretch)
         return self._recorder.begin_stretch()
 
