@@ -195,3 +195,34 @@ def test_the_rest_of_a_pass_is_drawn_from_the_weights_that_it_began_with(tmp_pat
         return state["seen"]
 
     assert_resumes_exactly(program, tmp_path, 2, 2)
+
+
+@pytest.mark.parametrize("make", [lambda: list(range(9)), lambda: np.arange(9)], ids=["list", "array"])
+def test_a_shuffle_in_place_is_warned_of_before_any_resume_unless_the_data_is_in_the_state(make, tmp_path):
+    def program(folder, state, order):
+        with sk.Run(folder, state) as run:
+            for epoch in run.epochs(2):
+                np.random.default_rng(epoch).shuffle(order)
+                list(run.batches(order))
+
+    with pytest.warns(sk.CheckpointWarning, match="shuffled in place"):
+        program(tmp_path / "outside", {}, make())
+    program(tmp_path / "inside", {"order": (order := make())}, order)
+
+
+def test_an_iterator_that_a_second_loop_takes_over_is_warned_of_and_until_resumes_it_exactly(tmp_path):
+    def program(folder, tick, uses_until=True):
+        state, numbers = {"seen": []}, iter(range(99))
+        with sk.Run(folder, state, every=1) as run:
+            for epoch in run.epochs(3):
+                for number in run.batches(numbers, until=3 * epoch + 3 if uses_until else None):
+                    tick()
+                    state["seen"].append(number)
+                    if number % 3 == 2 and not uses_until:
+                        break
+                run.report()
+        return state["seen"]
+
+    with pytest.warns(sk.CheckpointWarning, match="would start it afresh"):
+        program(tmp_path / "left", lambda: None, uses_until=False)
+    assert_resumes_exactly(program, tmp_path, 3, 1, 2, expected=list(range(9)))

@@ -27,6 +27,8 @@ class Known:
     stored: dict[str, Any] | None = None
     """The wrapper's state in the resumed step, until a loop takes over."""
     is_temporary: bool = False
+    last_order: tuple[int, int] | None = None
+    """Of a sequence when its last pass began: a hash that ignores the order, and one that does not."""
     is_guessed: bool = False
     """Whether it was taken for the stored one by its looks, and that made a difference."""
 

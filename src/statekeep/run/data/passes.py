@@ -10,6 +10,7 @@ from statekeep.adapters.loaders import Loader
 from statekeep.distributed.group import Group
 from statekeep.errors import MismatchError
 from statekeep.run.data import resumable
+from statekeep.run.data.hidden_state import HiddenState
 from statekeep.run.data.known import Known, KnownLoaders
 from statekeep.run.data.resumable import Resumable
 from statekeep.run.data.stream import warn_of_another_order
@@ -37,6 +38,7 @@ class Passes:
         self.drawn_from: list[Earlier] = stored.notes.before_the_pass if stored else []
         """What the current pass's first batch changed in the state, as a sampler with a generator there does."""
         self._must_catch_up = False
+        self._hidden_state = HiddenState(parts)
 
     def begin_loop(
         self, loader: Loader, slot: Slot | None, progress: Progress, *, spans_passes: bool, reenters: int | None
@@ -62,6 +64,8 @@ class Passes:
         elif stored is not None:
             known.wrapper.load_state_dict({**stored, "position": 0})  # A dataset may keep state between epochs.
             start = Start.NEW_PASS
+        if start is Start.NEW_PASS:
+            self._hidden_state.check_new_pass(known)
         if reenters is None:  # The code before this loop may have shuffled the data.
             resumable.forget_order(known.wrapper)
         return known, start
