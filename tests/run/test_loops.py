@@ -119,3 +119,19 @@ def test_a_loop_whose_loader_raises_has_ended(tmp_path):
         with pytest.raises(ZeroDivisionError):
             list(run.batches(1 / number for number in (1, 0)))
         assert list(run.batches("XY")) == ["X", "Y"]
+
+
+def test_a_condition_that_sends_the_replay_past_the_saved_loop_is_warned_of(tmp_path):
+    def program(folder, tick):
+        with sk.Run(folder, state := {"loss": 2}, every=1) as run:
+            for _ in run.epochs(2):
+                if state["loss"] < 2:
+                    break
+                for _ in run.batches("abc"):
+                    tick()
+                    state["loss"] -= 1
+            list(run.steps(9))
+
+    crash(program, tmp_path, 2)
+    with pytest.warns(sk.CheckpointWarning, match="has not come to the loop"):
+        launch(program, tmp_path)

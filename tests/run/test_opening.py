@@ -43,3 +43,18 @@ def test_a_reset_by_a_program_that_knows_it_has_resumed_is_kept_with_a_warning(t
     crash(program, tmp_path, 3)
     with pytest.warns(sk.CheckpointWarning, match="initial values:\n  patience"):
         assert launch(program, tmp_path) == 2
+
+
+def test_a_change_to_one_array_of_a_list_is_kept_while_the_replay_of_another_is_undone(tmp_path):
+    def program(folder, tick):
+        with sk.Run(folder, state := {"arrays": [torch.zeros(1), torch.zeros(1)]}, every=1) as run:
+            if run.resumed:
+                state["arrays"][0] += 7
+            for _ in run.epochs(1):
+                state["arrays"][1] += 1
+                for _ in run.batches(range(3)):
+                    tick()
+        return [array.item() for array in state["arrays"]]
+
+    crash(program, tmp_path, 2)
+    assert launch(program, tmp_path) == [7, 1]

@@ -185,9 +185,9 @@ class Restorer:
             if absent:
                 self._refuse_or_log(stored.source, absent, "after entering the run and before its first loop")
             snapshot = self._view(stored, name_filter, is_renamed=fit.is_renamed)
+            changed = self.outline.changes_to_undo(walked, snapshot).union(fit.grown.rebound) - fit.edits
             meant = {name: node for name, node in kept.items() if not is_made_by(name, fit.awaited)}
             snapshot = _overlaid(snapshot, {**meant, **dict.fromkeys(absent, LEAVE_ALONE)})
-            changed = self.outline.changes_to_undo(walked, snapshot).union(fit.grown.rebound) - fit.edits
             leeway = dataclasses.replace(fit.grown.leeway(changed), keeps_what_fits=fit.is_partial)
             matched = match(self._state, snapshot, name_filter, leeway=leeway)
             if not matched.findings.all_fit and not fit.is_partial:

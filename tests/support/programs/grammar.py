@@ -5,7 +5,7 @@ A program is a row of phases, with a stretch of other code before and after each
 - No local variable carries a result over a loop.
 - A condition in code that a resume runs again reads only the epoch or a draw.
 - Before the first loop, the state changes only by draws, appends and arrays changed in place, and after any hand save.
-- Nothing is drawn or changed directly before a loop that the program counts itself, or saved directly after it.
+- Around a loop that the program counts itself, nothing is changed or reported before, or saved directly after.
 - No two loaders give the same data.
 - The first loop's limit is not relative to `run.step`, and the last top-level loop is left early only by `run.finish`.
 
@@ -105,7 +105,7 @@ class _Writer:
     def phase(self, kind, *, is_first, is_last):
         place = START if is_first else BETWEEN_PHASES
         if kind == "own loop":
-            return [*self.stretch(place, changes=0), self.own_loop()]
+            return [*self.stretch(place, changes=0, may_report=not is_first), self.own_loop()]
         if kind == "loop":
             loop = self.plan(in_epoch=False, is_first=is_first, may_break=not is_last)
             is_reached = loop.limit == "absolute" and not is_first and self.dice.chance(0.1)
@@ -224,7 +224,7 @@ class _Writer:
 
     # The code in and around the loops.
 
-    def stretch(self, place, extra=(), *, changes=None, is_early=False, save_point_follows=False):
+    def stretch(self, place, extra=(), *, changes=None, is_early=False, save_point_follows=False, may_report=True):
         """Changes, saves, reports and ticks, mixed with the `extra` statements."""
         dice = self.dice
         count = dice.choice([0, 1, 1, 2, 3]) if changes is None else changes
@@ -236,7 +236,7 @@ class _Writer:
             text = f"{_REPORT}\nrun.save()" if is_immediate and dice.chance(self.reports) else "run.save()"
             save = self.now_and_then(place, Statement(text, (f"save {place}",)))
             statements.insert(0 if is_early else dice.randint(0, len(statements)), save)
-        if self.may_save(place) and dice.chance(self.reports):
+        if may_report and self.may_save(place) and dice.chance(self.reports):
             if save_point_follows and (place == ITEM or not self.may_finish) and dice.chance(0.8):
                 statements.append(self.now_and_then(place, Statement(_REPORT, (f"report {place}", "weights metric"))))
             else:

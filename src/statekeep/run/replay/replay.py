@@ -12,6 +12,7 @@ from statekeep.adapters import table as adapters
 from statekeep.adapters.gradients import Gradients
 from statekeep.distributed.group import Group
 from statekeep.errors import warn
+from statekeep.run.history import log
 from statekeep.run.journal import Ending, Event, Journal, Kind, Site, Stretch
 from statekeep.run.record import LoopAddress, Progress, Resumed
 from statekeep.run.replay.recorder import Recorder
@@ -55,8 +56,9 @@ class Replay:
         self._is_in_opening = True
         self._has_skipped_a_loop = self._has_replayed_a_stretch = False
         self._may_have_repeated_changes = False
-        self._is_edited = False
-        """Whether the function that has the last loop so far is another than when the step was saved."""
+        self._known_functions = {event.site.function for event in self._stored.events if event.site}
+        self._is_edited: bool | None = None
+        """Whether the last of the step's loops so far is in a function that has changed."""
         if resumed is not None:
             self._restore_generators_and_gradients(resumed)
         if self._route is None:
@@ -95,7 +97,8 @@ class Replay:
             self._end_opening(call)
         if event.limit != choice.limit and choice.action is not Action.SKIP:
             event.first_step = progress.step
-        self._is_edited = event.site is not None and event.site.function != call.site.function
+        if self._is_edited is None or choice.event is not None:
+            self._is_edited = bool(self._known_functions) and call.site.function not in self._known_functions
         event.site, event.limit = call.site, choice.limit
         event.ending = (event.ending or Ending.EXHAUSTED) if choice.action is Action.SKIP else Ending.NOT_YET
         self._recorder.add(event)
@@ -104,7 +107,7 @@ class Replay:
             self._route.pass_loop(choice)
             self._has_skipped_a_loop |= choice.action is Action.SKIP
             if choice.has_strayed:
-                _warn_of_straying()
+                self._tell_of_straying()
             if choice.action in (Action.REENTER, Action.BEGIN):
                 self.arrive()
             self._tools.switches.put_back()
@@ -139,7 +142,7 @@ class Replay:
     def end_epoch(self) -> None:
         if self._route is not None:
             if isinstance(self._route, JournalRoute):
-                _warn_of_straying()
+                self._tell_of_straying()
             self.arrive()
         self._recorder.end_epoch()
 
@@ -148,7 +151,8 @@ class Replay:
         if self._was_saved_by_this_rank(self._resumed):
             if stretch.generators is not None:
                 adapters.set_generator_states(thaw(stretch.generators))
-            self._tools.values.rewind(stretch.values, sources_only=self._is_in_opening)
+            values = [earlier for earlier in stretch.values if not (self._undo and self._undo.keeps(earlier))]
+            self._tools.values.rewind(values, sources_only=self._is_in_opening)
 
     # The opening.
 
@@ -187,7 +191,7 @@ class Replay:
             self.put_back_what_the_opening_was_lent()  # The program has a loop of its own now.
             self._route = None
         elif route is not None and sets_the_step:
-            _warn_of_straying()
+            self._tell_of_straying()
             self.arrive()
             return False
         elif route is not None:
@@ -259,6 +263,16 @@ class Replay:
             )
         self.arrive()
 
+    def _tell_of_straying(self) -> None:
+        if self._is_edited:
+            log.warning("statekeep: the program has other loops than the step knows, and goes on from the step's count")
+            return
+        warn(
+            "The resumed program has not come to the loop that its step was saved in, so the resume is not exact. A "
+            "condition before that loop probably reads a value that training has changed since. Decide by the epoch's "
+            "number, or at the end of the epoch before."
+        )
+
     def _was_saved_by_this_rank(self, resumed: Resumed) -> bool:
         return self._tools.group.rank < resumed.saved_ranks
 
@@ -277,11 +291,3 @@ def _route_to(resumed: Resumed) -> Route:
     if record.goes_on:
         journal.go_back_into_left_loop()
     return JournalRoute(journal, may_go_further=not record.finished)
-
-
-def _warn_of_straying() -> None:
-    warn(
-        "The resumed program has not come to the loop that its step was saved in, so the resume is not exact. Either "
-        "the program was edited, or a condition before that loop reads a value that training has changed since. Decide "
-        "by the epoch's number, or at the end of the epoch before."
-    )

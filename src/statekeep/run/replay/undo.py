@@ -15,6 +15,7 @@ from statekeep.run.record import Resumed
 from statekeep.run.restorer import LEAVE_ALONE, Restorer, is_made_by
 from statekeep.run.state.fingerprints import fingerprints_of
 from statekeep.run.state.parts import name_of
+from statekeep.run.state.small_values import Earlier
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Node, key_name
@@ -76,6 +77,10 @@ class Undo:
                 self._kept[name] = plain.get(name, LEAVE_ALONE)
                 resets += [name] * is_reset
         self._resets = resets
+
+    def keeps(self, earlier: Earlier) -> bool:
+        """Whether going back to this value would lose a change that the program meant."""
+        return earlier.layout is None and is_made_by(name_of(earlier.path), self._kept)
 
     def _tell_what_is_kept(self) -> None:
         if self._kept and self._group.rank == 0:
