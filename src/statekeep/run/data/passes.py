@@ -66,6 +66,7 @@ class Passes:
             start = Start.NEW_PASS
         if start is Start.NEW_PASS:
             self._hidden_state.check_new_pass(known)
+            known.wrapper.position = 0  # Even if this loop is empty, no later one goes on with the old pass.
         if reenters is None:  # The code before this loop may have shuffled the data.
             resumable.forget_order(known.wrapper)
         return known, start
