@@ -135,3 +135,13 @@ def test_a_condition_that_sends_the_replay_past_the_saved_loop_is_warned_of(tmp_
     crash(program, tmp_path, 2)
     with pytest.warns(sk.CheckpointWarning, match="has not come to the loop"):
         launch(program, tmp_path)
+
+
+def test_a_save_after_a_break_out_of_a_named_bar_over_epochs_is_taken_at_once(tmp_path):
+    with sk.Run(tmp_path, state := {"n": 1}) as run:
+        bar = bar_over(run.epochs(3))
+        for _ in bar:
+            break
+        run.save()
+        state["n"] = 2
+    assert sk.load(tmp_path) == {"n": 1}

@@ -96,8 +96,7 @@ class EnteredRun:
     def save(self, step: int | None, metrics: Mapping[str, Any], caller: FrameType) -> None:
         """Save now if the program is in none of the loops, and otherwise at the next save point."""
         loops, replay, progress = self.loops, self._replay, self.loops.progress
-        if step not in (None, progress.step):
-            loops.leave_paused_bars()
+        loops.leave_paused_bars(sets_the_step=step not in (None, progress.step))
         if loops.is_inside and loops.item_is_unfinished:
             if step not in (None, progress.step, progress.step + 1):
                 raise ValueError(f"The run's own loop counts the steps and is at {progress.step}, so leave step out.")

@@ -205,10 +205,10 @@ class Loops:
             elif not can_hold:
                 raise RuntimeError(_nesting_rule(call.kind) + _LEFT_UNSEEN)
 
-    def leave_paused_bars(self) -> None:
-        """A progress bar that was left by `break` still holds its loop, though it will not go on with it."""
+    def leave_paused_bars(self, *, sets_the_step: bool) -> None:
+        """A bar that was left by `break` still holds its loop. One over items may go on in a later chunk."""
         for visit in self._open[::-1]:
-            if visit.is_paused and visit.is_wrapped:
+            if visit.is_paused and visit.is_wrapped and (sets_the_step or _is_epochs(visit)):
                 self._leave(visit)
 
     def _next_address(self, call: Call) -> LoopAddress:
