@@ -1,5 +1,7 @@
 """Ctrl-C, at seeded moments. Each program runs in a process of its own, where a hang is a time-out."""
 
+import sys
+
 import pytest
 
 from support import python
@@ -108,3 +110,31 @@ with sk.Run(folder) as run:
 def test_the_lock_is_held_until_an_interrupted_runs_write_has_ended(tmp_path):
     done = python(PRELUDE + LOCK, tmp_path, timeout=200)
     assert (done.stdout.split(), "another live job" in done.stderr) == (["1", "1"], True)
+
+
+WAKE_UP = """
+set_wakeup_fd, calls = signal.set_wakeup_fd, 0
+def interrupt_at_one_call(fd):
+    global calls
+    if (calls := calls + 1) == moment:
+        raise KeyboardInterrupt
+    earlier = set_wakeup_fd(fd)
+    if (calls := calls + 1) == moment:
+        raise KeyboardInterrupt
+    return earlier
+signal.set_wakeup_fd = interrupt_at_one_call
+for moment in range(1, 7):
+    calls = 0
+    try:
+        with sk.Run(folder, {}):
+            pass
+    except KeyboardInterrupt:
+        print("interrupted")
+    if (fd := set_wakeup_fd(-1)) != -1:
+        os.fstat(fd)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there does a run take the wake-up descriptor")
+def test_an_interrupt_never_leaves_signals_being_written_to_a_closed_file(tmp_path):
+    assert "interrupted" in python(PRELUDE + WAKE_UP, tmp_path).stdout

@@ -78,7 +78,6 @@ def posting(signals: Sequence[int]) -> Iterator[Board | None]:
         # The wake-up descriptor is written at once. If an event loop has it, the handler must do alone.
         if (earlier := signal.set_wakeup_fd(received)) != -1:
             signal.set_wakeup_fd(earlier)
-        undo.callback(_give_up_wakeup_fd, received)
         paths = (f"/proc/{os.getpid()}/fd/{fd}" for fd in (received, terminated))
         yield Board(Notice(tuple(map(int, signals)), next(paths), next(paths), os.fstat(received).st_ino), received)
 
@@ -92,6 +91,9 @@ def _memory_file() -> Iterator[int]:
         os.set_blocking(fd, False)
         yield fd
     finally:
+        # If Ctrl-C comes between these, the file stays open. Were it closed while signals are still written to its
+        # number, they would land in whatever file gets that number next.
+        _give_up_wakeup_fd(fd)
         os.close(fd)
 
 
