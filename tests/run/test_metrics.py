@@ -48,6 +48,25 @@ def test_a_metric_that_is_reported_before_the_items_update_is_warned_of_once(tmp
     assert len(caught) == 1
 
 
+def test_a_metric_from_the_top_of_an_item_goes_to_the_step_that_was_saved_just_before(tmp_path):
+    measured = {}
+
+    def program(folder, tick):
+        model, state = trained()
+        with sk.Run(folder, state, every=2, keep=sk.Keep(last=1, best=1, metric="distance")) as run:
+            for step in run.steps(8):
+                tick()
+                if step in (2, 4, 6):
+                    measured[step] = copy.deepcopy(model.state_dict())
+                    run.report(distance=abs(step - 4))
+                models.learn(model, state["optimizer"])
+        assert [(step.step, step.metrics) for step in run.checkpoints] == [(4, {"distance": 0}), (8, {})]
+        assert_same(dict(sk.load(run.best)["model"]), dict(measured[4]))
+        return models.values(state)
+
+    assert_resumes_exactly(program, tmp_path, 4)
+
+
 def average_and_score(folder, give, **options):
     model, state = trained()
     with sk.Run(folder, state, **options) as run:

@@ -10,7 +10,7 @@ from statekeep.run.observer import Moment, Observer
 from statekeep.run.record import Progress, RankRecord, Resumed
 from statekeep.run.schedule import Schedule
 from statekeep.run.signals.catching import StopSignals
-from statekeep.run.state.parts import Parts
+from statekeep.run.state.parts import Parts, WeightsMark
 from statekeep.run.step_checkpointer import StepCheckpointer
 
 STOPPED = 75
@@ -111,7 +111,7 @@ class SavePoints:
 
     def _save(self, progress: Progress, rank_record: Callable[[], RankRecord]) -> None:
         weights = self._parts.weights_mark()
-        self._warn_of_metrics_from_other_weights(weights.sample)
+        metrics = self._metrics_for_this_step(weights.sample)
 
         def with_weights() -> RankRecord:
             record = rank_record()
@@ -119,21 +119,33 @@ class SavePoints:
             return record
 
         has_other_weights = self._saved_weights not in (None, weights.sample)
-        self._checkpointer.save(
-            progress, with_weights, Labels(self._schedule.wishes.metrics, self.is_finished, has_other_weights)
-        )
+        self._checkpointer.save(progress, with_weights, Labels(metrics, self.is_finished, has_other_weights))
         self._schedule.note_saved()
         self.last_saved, self._saved_weights, self._postponed = (progress.step, progress.epoch), weights.sample, 0
 
-    def _warn_of_metrics_from_other_weights(self, stored: int) -> None:
-        for name, weights in self._schedule.wishes.measured_on.items():
-            is_of_concern = weights.is_certain or name == self._checkpointer.ranking_metric
-            if stored != weights.sample and is_of_concern and name not in self._misplaced_metrics:
-                self._misplaced_metrics.add(name)
-                warn(
-                    f"The metric {printable(name)} is stored with other weights than the state had when it was "
-                    "reported. A step is saved between two loop items, so report after an item's update, not before it."
-                )
+    def _metrics_for_this_step(self, sample: int) -> dict[str, float]:
+        """One that was reported before an update goes to the last step, if that has the weights it was measured on."""
+        wishes = self._schedule.wishes
+        outdated = {name: mark for name, mark in wishes.measured_on.items() if mark.sample != sample}
+        of_last_step = {name: wishes.metrics[name] for name, mark in outdated.items() if self._last_step_has(mark)}
+        if self._group.maximum(bool(of_last_step))[0]:
+            assert self.last_saved is not None
+            self._checkpointer.relabel(self.last_saved[0], Labels(of_last_step))
+        for name, mark in outdated.items():
+            if name not in of_last_step and (mark.is_certain or name == self._checkpointer.ranking_metric):
+                self._warn_of_other_weights(name)
+        return {name: value for name, value in wishes.metrics.items() if name not in of_last_step}
+
+    def _last_step_has(self, weights: WeightsMark) -> bool:
+        return weights.is_certain and weights.sample == self._saved_weights
+
+    def _warn_of_other_weights(self, metric: str) -> None:
+        if metric not in self._misplaced_metrics:
+            self._misplaced_metrics.add(metric)
+            warn(
+                f"The metric {printable(metric)} is stored with other weights than the state had when it was "
+                "reported. A step is saved between two loop items, so report after an item's update, not before it."
+            )
 
     def _gradients_allow_saving(self, must_save: bool) -> bool:
         self._gradients.look_again()
