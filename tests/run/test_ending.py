@@ -140,6 +140,36 @@ def test_after_a_break_and_a_save_the_next_launch_goes_on_in_that_loop(tmp_path)
     assert [program(2), program(3), program(9)] == ["ab", "abcde", "abcdefg"]
 
 
+@pytest.mark.parametrize("ending", ["save", "report", "finish"])
+@pytest.mark.parametrize("place", ["item", "tail"])
+def test_a_launch_that_goes_on_after_a_break_says_how_to_end_for_good(place, ending, tmp_path, caplog):
+    for _ in range(2):
+        assert "run.finish() before it" not in caplog.text
+        with sk.Run(tmp_path, {}) as run:
+            for _ in run.epochs(9):
+                for _ in run.batches(range(3)):
+                    if place == "item" and run.step >= 4:
+                        break
+                if run.step >= 4:
+                    break
+            getattr(run, ending)()
+    assert ("run.finish() before it" in caplog.text) == (ending != "finish")
+
+
+def test_a_change_after_a_loop_of_ones_own_that_is_saved_twice_is_warned_of(tmp_path):
+    def program(last):
+        state = {"count": 0}
+        with sk.Run(tmp_path, state) as run:
+            for step in range(run.step, last):
+                run.save(step + 1)
+            state["count"] += 1
+            run.save()
+
+    program(2)
+    with pytest.warns(sk.CheckpointWarning, match="after the program's own loop.*has run twice"):
+        program(2)
+
+
 def test_a_phase_that_a_break_has_ended_is_never_entered_again(tmp_path):
     def program(last):
         state, first_phase = {"seen": []}, []

@@ -142,6 +142,8 @@ class EnteredRun:
             self._save_on_leaving(was_asked_for=wishes.save, was_finished=was_finished)
         elif not is_half_done:
             self._warn_of_unsaved_steps()
+        if replay.journal.opening.has_own_loop:
+            replay.warn_of_repeated_changes("after the program's own loop", "after leaving the run")
         if wishes.status in (0, STOPPED):
             self._note_that_the_left_loop_goes_on()
         return wishes.status
@@ -203,6 +205,11 @@ class EnteredRun:
 def _tell_of(resumed: Resumed, group: Group) -> None:
     if resumed.step.record.finished:
         log.warning("statekeep: the run was ended by run.finish, so its loops do no step. start_from goes on from it")
+    elif _goes_on_after_a_break(resumed):
+        log.warning(
+            "statekeep: the step was saved after a break out of the program's last loop, and this launch goes on in "
+            "that loop. If the break is meant to end training, call run.finish() before it"
+        )
     if resumed.saved_ranks != group.size:
         warn(
             f"The step was saved by {resumed.saved_ranks} ranks and is resumed by {group.size}. The run goes on "
@@ -210,3 +217,12 @@ def _tell_of(resumed: Resumed, group: Group) -> None:
         )
     if resumed.cast:
         warn(f"{printable(resumed.cast[0])} was saved in another float type, so the run is no longer bit-identical.")
+
+
+def _goes_on_after_a_break(resumed: Resumed) -> bool:
+    journal = resumed.rank_record.notes.journal
+    loop = journal.last_outer_loop() if journal else None
+    if journal is None or loop is None or loop.ending is not Ending.LEFT:
+        return False
+    last = journal.events[-1]
+    return resumed.step.record.goes_on or (last.kind.is_loop and (last is loop or last.in_epoch))

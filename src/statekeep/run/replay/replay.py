@@ -102,7 +102,7 @@ class Replay:
         event.site, event.limit = call.site, choice.limit
         event.ending = (event.ending or Ending.EXHAUSTED) if choice.action is Action.SKIP else Ending.NOT_YET
         self._recorder.add(event)
-        self._warn_of_repeated_changes()
+        self.warn_of_repeated_changes("before this loop", "before entering the run")
         if self._route is not None:
             self._route.pass_loop(choice)
             self._has_skipped_a_loop |= choice.action is Action.SKIP
@@ -229,12 +229,12 @@ class Replay:
         if self.journal.events:
             self._recorder.add(Event(Kind.LEAVING, None, False, self._recorder.stretch_so_far(), step))
 
-    def _warn_of_repeated_changes(self) -> None:
+    def warn_of_repeated_changes(self, place: str, better_place: str) -> None:
         if self._may_have_repeated_changes:
             self._may_have_repeated_changes = False
             warn(
-                "The run resumed from a run.save that came before this loop, and the code before that save has run "
-                "twice, so the resume may not be exact. Make such changes before entering the run."
+                f"The run resumed from a run.save that came {place}, and the code before that save has run twice, so "
+                f"the resume may not be exact. Make such changes {better_place}."
             )
 
     # Arriving.
