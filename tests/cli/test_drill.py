@@ -106,6 +106,15 @@ def test_pytorch_with_workers_is_stopped_only_after_an_update():
     assert stop["resumed_from"] % 2 == 0
 
 
+def test_gradients_that_are_never_cleared_are_caught():
+    module("torch")
+    command = [sys.executable, SUPPORT / "drill_torch.py", "never clears"]
+    report = run("drill", "--json", "--stops", 1, "--steps", 16, "--", *command, status=1)
+    assert report["cause"] == "resume"
+    assert "model/1.weight" in report["entries"]
+    assert "clear them" in report["fix"]
+
+
 def test_two_ranks_under_torchrun(monkeypatch):
     module("torch")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -125,6 +134,7 @@ def test_two_ranks_under_torchrun(monkeypatch):
         ("shared_iterator", "model/w", "shared between loops"),
         ("dataset_with_hidden_state", "model/w", "dataset"),
         ("hook_from_a_finished_epoch", "model/w", "hook"),
+        ("change_before_an_own_loop", "model/w", "move it before the with statement"),
         ("own_epochs_that_skip", "model/w", "run.epochs"),
         ("changes_float_type_on_resuming", "half", "warned: half was saved in another float type"),
     ],

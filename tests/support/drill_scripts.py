@@ -136,6 +136,14 @@ def shared_iterator():
                 train(batch)
 
 
+def change_before_an_own_loop():
+    with sk.Run("real", state) as run:
+        state["model"]["w"] *= 0.5
+        for step in range(run.step, 20):
+            train(step)
+            run.save(step + 1)
+
+
 def dataset_with_hidden_state():
     class Shuffling:
         generator = np.random.default_rng(2)

@@ -30,6 +30,11 @@ _SKIPPED = (
     "A resumed program must run the same loops from the start. Replace an epoch loop such as "
     'range(state["epoch"], n) with run.epochs(n), which does the skipping.'
 )
+_BEFORE_OWN_LOOP = (
+    "Code between entering the run and a loop of your own runs again on the restored state. If it changes the state "
+    "or draws numbers, move it before the with statement."
+)
+_GRADIENTS = "Gradients that an optimizer's step has used are not saved, so clear them before the next backward pass."
 _OWN_LOOP = "A loop of your own must go on from run.step, and call run.save with the number of steps that are finished."
 
 CRASH = (
@@ -78,11 +83,14 @@ def _causes(difference: Difference) -> list[str]:
     if saved and (lost := [name for name in difference.entries if all(name in names for names in not_restored)]):
         return [f"{printable(lost[0])} did not come back as it was saved. Check its object's load_state_dict."]
     if has_own_loop:
-        return [_OUTSIDE, "Wrap the loader with statekeep.resumable, and put that in the state too.", _OWN_LOOP]
+        wrap = "Wrap the loader with statekeep.resumable, and put that in the state too."
+        return [_OUTSIDE, wrap, _BEFORE_OWN_LOOP, _OWN_LOOP]
     has_own_epochs = any(sample.kind == "pass" for sample in unbroken.samples)
     if has_own_epochs and difference.has_ended_early:
         return [_SKIPPED]
     causes = [_DATA, _OUTSIDE] if difference.is_out_of_step else [_OUTSIDE, _DATA]
     if any(sample.epoch or sample.passes > 1 for sample in unbroken.samples if sample.step <= trace.first_step):
         causes.append(_HOOK)
+    if "torch" in found.state.generators:
+        causes.append(_GRADIENTS)
     return [*causes, _SKIPPED] if has_own_epochs else causes
