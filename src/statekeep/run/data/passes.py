@@ -45,7 +45,7 @@ class Passes:
     ) -> tuple[Known, Start]:
         """`spans_passes` is true of a loop with `until`. `reenters` is given if the step was saved in this loop."""
         previous = self.loaders.current
-        known = self.loaders.recognise(loader, slot, reenters)
+        known = self.loaders.recognise(loader, slot, reenters, spans_passes=spans_passes)
         if previous is not None and previous is not known and previous.wrapper is not None:
             resumable.close_pass(previous.wrapper)
         self.loaders.use(known)
@@ -59,7 +59,7 @@ class Passes:
         goes_on = known is previous and (reenters is not None or (spans_passes and position > 0))
         start = Start.REST_OF_PASS if goes_on else Start.NEW_PASS
         if stored is not None and goes_on and self._go_back(known.wrapper, stored):
-            known.is_guessed |= reenters is None and slot is not None
+            known.guess_matters = True
             start = Start.AFTER_PASS if stored["epoch"] == progress.passes else Start.REST_OF_PASS
         elif stored is not None:
             known.wrapper.load_state_dict({**stored, "position": 0})  # A dataset may keep state between epochs.

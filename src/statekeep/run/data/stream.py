@@ -94,14 +94,20 @@ class Stream:
     def could_have_left(self, trail: Trail, at: Pass) -> bool:
         """Whether this stream gives the trail's batches, given the states before them."""
         before, last = self._frozen_state(at), at._replace(epoch=trail.epoch, first_batch=trail.position)
-        could = _from_recent_state(self._loader.scratch_copy(), last, trail) is not None
-        for state in () if could else trail.first_states[:1]:  # Its state may be exact only at the start of a pass.
-            _load(trial := self._loader.scratch_copy(), thaw(state))
+        try:
+            if _from_recent_state(self._loader.scratch_copy(), last, trail) is not None:
+                return True
+            if not trail.first_states:
+                return False
+            # Its state may be exact only at the start of a pass.
+            _load(trial := self._loader.scratch_copy(), thaw(trail.first_states[0]))
             trial.set_epoch(last.epoch)
-            could = _skip(_start(trial, last), last._replace(first_batch=min(last.first_batch, _FEW_BATCHES)), 0, trail)
-        if before is not None and self._frozen_state(at) != before:  # The copy shares something with it.
-            _load(self._loader, thaw(before))
-        return could
+            return _skip(_start(trial, last), last._replace(first_batch=min(last.first_batch, _FEW_BATCHES)), 0, trail)
+        except Exception:  # The state may be another stream's, which this one can refuse in any way.
+            return False
+        finally:
+            if before is not None and self._frozen_state(at) != before:  # The copy shares something with it.
+                _load(self._loader, thaw(before))
 
     def _rest(self, iterator: Iterator[Any], rest: Pass, trail: Trail) -> Iterator[Any]:
         for number in itertools.count(rest.first_batch):
