@@ -53,6 +53,7 @@ ADAPTERS = (
 
 NOT_PLAIN: Any = object()
 
+_BUILT_IN = IMMUTABLE.union(KINDS)
 _array_types: dict[type, ArrayType] = {}
 
 
@@ -79,7 +80,7 @@ def _first_answer(ask: Callable[[Adapter], Any]) -> Any:
 
 def array_type(value: object) -> ArrayType | None:
     cls = type(value)
-    if cls in IMMUTABLE or cls in KINDS or cls in registered.by_class:
+    if cls in _BUILT_IN or cls in registered.by_class:
         return None
     if (found := _array_types.get(cls)) is None and not isinstance(value, str | bytes):
         found = _first_answer(lambda adapter: adapter.array_type(value))
@@ -128,7 +129,7 @@ def giving_traits(traits: str) -> Callable[[Any], Any]:
 
 
 def as_training_object(value: Any) -> TrainingObject | None:
-    if type(value) in IMMUTABLE or type(value) in KINDS or type(value) in _array_types:
+    if type(value) in _array_types or type(value) in _BUILT_IN:
         return None
     return _first_answer(lambda adapter: adapter.as_training_object(value))  # type: ignore[no-any-return]
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from statekeep.adapters import table as adapters
@@ -14,7 +15,7 @@ from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.selection import NameFilter, select
 from statekeep.snapshot.tree import Branch, Limits, Node, Snapshot, key_name, place_in_tree, prefix_of
-from statekeep.snapshot.values import class_name
+from statekeep.snapshot.values import SCALARS, class_name
 
 _BYTES_AS_ARRAY = 64 << 10
 
@@ -53,10 +54,13 @@ def capture(state: object, name_filter: NameFilter, rank: int | None = None) -> 
 
 def stateful_objects(state: object) -> list[Any]:
     """The models, optimizers and other stateful objects in a state."""
-    return [live.owner for live in walk(state, NameFilter()).live.values() if live.owner is not None]
+    walker = _WalkOverBranches(NameFilter(), None)
+    with gc_paused():
+        walker.visit(state, None)
+    return [live.owner for live in walker.live.values() if live.owner is not None]
 
 
-class _Captured(NamedTuple):
+class _Captured(msgspec.Struct):
     array: Array
     first_name: str | None
     value: object
@@ -73,6 +77,8 @@ class _Walk:
 
     def visit(self, value: Any, name: str | None) -> Node:
         """What cannot be saved becomes a `Refused` leaf, which is an error only if it is not excluded."""
+        if type(value) in SCALARS:
+            return value
         try:
             if (array_type := adapters.array_type(value)) is not None:
                 return self._array(array_type, value, name)
@@ -97,7 +103,7 @@ class _Walk:
                 return Refused(error)
             raise
 
-    def _array(self, array_type: ArrayType, value: object, name: str | None) -> Array:
+    def _array(self, array_type: ArrayType, value: object, name: str | None) -> Node:
         identity = array_type.identity(value)
         if (known := self._arrays.get(identity)) is None:
             known = self._arrays[identity] = _Captured(array_type.capture(value), name, value)
@@ -142,3 +148,10 @@ class _Walk:
         array_type = adapters.array_type(value)
         known = self._arrays.get(array_type.identity(value)) if array_type else None
         return known.first_name if known else None
+
+
+class _WalkOverBranches(_Walk):
+    """It passes over arrays, which take most of a walk's time."""
+
+    def _array(self, array_type: ArrayType, value: object, name: str | None) -> Node:
+        return None

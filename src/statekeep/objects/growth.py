@@ -8,7 +8,7 @@ step in just those ways.
 import collections
 import enum
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -59,7 +59,7 @@ class Grown(msgspec.Struct, omit_defaults=True):
         return Leeway(names, {name: make for make, made in makers if make for name in made}, keeps_ties=True)
 
 
-class _Entry(NamedTuple):
+class _Entry(msgspec.Struct):
     name: str
     value: Any
     node: Node

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+import msgspec
+
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Node, key_name, prefix_of
 from statekeep.snapshot.values import Tagged
@@ -13,7 +15,7 @@ ADDED, REMOVED = "nothing", "something"
 _UNKNOWN = ("unknown",)
 
 
-class Form(NamedTuple):
+class Form(msgspec.Struct, frozen=True):
     kind: tuple[Any, ...]
     """Equal for two nodes if a restore can fill one from the other, in place and with no conversion."""
     children: dict[str, "Form"] | None = None

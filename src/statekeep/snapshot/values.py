@@ -26,12 +26,14 @@ class Tagged(NamedTuple):
     value: Any
 
 
+_OTHER_PLAIN = (bytearray, Tagged, pathlib.PurePath, np.dtype)
+
+
 def is_plain(value: object) -> bool:
     """Whether `value` can stand in a snapshot as one leaf."""
-    kind = type(value)
-    if kind in IMMUTABLE or isinstance(value, bytearray | Tagged | pathlib.PurePath | np.dtype):
+    if type(value) in IMMUTABLE or isinstance(value, _OTHER_PLAIN):
         return True
-    if isinstance(value, list | tuple) and kind in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return SCALARS.issuperset(map(type, value))
     return isinstance(value, set | frozenset) and all(map(is_key, value))
 
