@@ -87,7 +87,12 @@ def weights_among(values: Iterable[Any]) -> list[Any]:
 
 
 def _is_array_of_floats(value: Any) -> bool:
-    return adapters.array_type(value) is not None and "float" in str(value.dtype) and hasattr(value, "nbytes")
+    return adapters.array_type(value) is not None and _is_float_dtype(value.dtype) and hasattr(value, "nbytes")
+
+
+@functools.lru_cache(maxsize=256)
+def _is_float_dtype(dtype: object) -> bool:
+    return "float" in str(dtype)
 
 
 def _parts_of(state: object) -> dict[Path, Any]:
@@ -101,8 +106,9 @@ def _parts_of(state: object) -> dict[Path, Any]:
 
 
 def _add_parts(container: LiveBranch, path: Path, found: dict[Path, Any]) -> None:
+    may_open = set(filter(_may_be_container, set(map(type, container.items.values())))) if len(path) < _DEEPEST else ()
     for key, item in container.items.items():
-        if len(path) < _DEEPEST and (inner := _open_container(item)):
+        if type(item) in may_open and (inner := _open_container(item)):
             _add_parts(inner, (*path, key), found)
         else:
             found[(*path, key)] = item
@@ -127,5 +133,5 @@ def _open_container(value: Any, *, is_root: bool = False) -> LiveBranch | None:
     if isinstance(value, dict) and not is_root and len(value) > _MOST_KEYS:
         return None
     live = containers.as_branch(value)
-    is_open = live is not None and live.load is not None and all(type(key) in (str, int) for key in live.items)
+    is_open = live is not None and live.load is not None and set(map(type, live.items)) <= {str, int}
     return live if is_open else None

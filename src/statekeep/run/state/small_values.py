@@ -5,7 +5,7 @@ import contextlib
 import enum
 import functools
 from collections.abc import Collection, Iterable, Sized
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -38,11 +38,18 @@ class Earlier(msgspec.Struct, array_like=True):
     """Of a model or an optimizer."""
 
 
-class _Seen(NamedTuple):
-    earlier: Earlier
-    identity: tuple[int, object] | None
+class _Seen(msgspec.Struct, frozen=True):
+    was: Was
+    frozen: bytes | None = None
+    layout: list[list[int]] | None = None
+    identity: tuple[int, object] | None = None
     """Its `id` and its length or layout, for a value that is or may hold an object."""
 
+    def has_value_of(self, other: "_Seen") -> bool:
+        return self.was is other.was and self.frozen == other.frozen and self.layout == other.layout
+
+
+_UNREAD = _Seen(Was.LARGE)
 
 Reading: TypeAlias = dict[Path, _Seen]
 
@@ -59,24 +66,21 @@ class SmallValues:
         self._objects_on_entering = {}
 
     def read(self, skip: Collection[Path] = ()) -> Reading:
-        parts = {path: value for path, value in self._parts.all().items() if path not in skip}
+        parts = self._parts.all()
+        for path in skip:
+            parts.pop(path, None)
         weights = weights_among(parts.values())
-        arrays = [path for path, value in parts.items() if adapters.array_type(value)]
-        arrays.sort(key=lambda path: not _is_array_of_integers(parts[path]))
-        unread = set(arrays[_MOST_ARRAYS:])  # A state may hold a model's weights one by one.
-        return {
-            path: _Seen(Earlier(path, Was.LARGE), None) if path in unread else self._read_part(path, value, weights)
-            for path, value in parts.items()
-        }
+        read = {path: self._read_part(path, parts[path], weights) for path in _worth_reading(parts)}
+        return dict.fromkeys(parts, _UNREAD) | read
 
     def _read_part(self, path: Path, value: Any, weights: list[Any]) -> _Seen:
         if type(value) in SCALARS:
             if path not in self._scalars or self._scalars[path][0] is not value:
-                self._scalars[path] = value, _Seen(Earlier(path, Was.DATA, freeze(value, _MOST_BYTES)), None)
+                self._scalars[path] = value, _Seen(Was.DATA, freeze(value, _MOST_BYTES))
             return self._scalars[path][1]
         if (found := adapters.as_training_object(value)) is not None:
             layout = found.layout(weights)
-            return _Seen(Earlier(path, Was.LARGE, layout=layout), (id(value), layout))
+            return _Seen(Was.LARGE, layout=layout, identity=(id(value), layout))
         is_array = adapters.array_type(value) is not None
         length = len(value) if isinstance(value, list | tuple | dict | set | collections.deque) else None
         frozen = None
@@ -88,7 +92,7 @@ class SmallValues:
             self._found_large[path] = id(value)
         is_source = _is_array_of_integers(value) if is_array else _is_object(value)
         was = Was.LARGE if frozen is None else Was.SOURCE if is_source else Was.DATA
-        return _Seen(Earlier(path, was, frozen), None if is_array else (id(value), length))
+        return _Seen(was, frozen, identity=None if is_array else (id(value), length))
 
     def rewind(self, values: Iterable[Earlier], *, sources_only: bool = False) -> None:
         """With `sources_only`, data is left as it is, unless it is gone."""
@@ -110,7 +114,11 @@ class SmallValues:
 
 def changed(before: Reading, after: Reading) -> list[Earlier]:
     """The earlier values of the parts that differ."""
-    found = [seen.earlier for path, seen in before.items() if path not in after or after[path].earlier != seen.earlier]
+    found = [
+        Earlier(path, seen.was, seen.frozen, seen.layout)
+        for path, seen in before.items()
+        if (now := after.get(path)) is None or not now.has_value_of(seen)
+    ]
     return [*(Earlier(path, Was.ABSENT) for path in after if path not in before), *found]
 
 
@@ -121,6 +129,21 @@ def made(before: Reading, after: Reading) -> list[str]:
         for path, seen in after.items()
         if seen.identity and (path not in before or before[path].identity != seen.identity)
     ]
+
+
+def _worth_reading(parts: dict[Path, Any]) -> list[Path]:
+    """A state may hold a model's weights one by one, so only a few arrays are read, and those of integers first."""
+    not_arrays: list[Path] = []
+    integers: list[Path] = []
+    other_arrays: list[Path] = []
+    for path, value in parts.items():
+        if adapters.array_type(value) is None:
+            not_arrays.append(path)
+        elif _is_array_of_integers(value):
+            integers.append(path)
+        else:
+            other_arrays.append(path)
+    return not_arrays + (integers + other_arrays)[:_MOST_ARRAYS]
 
 
 def _is_array_of_integers(array: object) -> bool:
