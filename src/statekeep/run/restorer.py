@@ -20,6 +20,7 @@ from statekeep.run.history import log
 from statekeep.run.record import Progress, RankRecord, Resumed
 from statekeep.run.settings import Settings
 from statekeep.run.state.fingerprints import fingerprints_of
+from statekeep.runtime.collector import gc_paused
 from statekeep.snapshot import selection
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.renaming import renamed, renamer
@@ -42,6 +43,7 @@ class _Fit(NamedTuple):
 
 
 class Restorer:
+    @gc_paused()
     def __init__(self, state: object, group: Group, settings: Settings) -> None:
         self._state, self._group, self._settings = state, group, settings
         self._name_filter = settings.name_filter
@@ -84,7 +86,8 @@ class Restorer:
                 record = RankRecord.from_state(Builder(stored.source).build(by_rank.get(group.rank, by_rank[0])))
             resumed = Resumed(step, progress, record, len(by_rank), [])
             if resumed.needs_replay and not self.initial:
-                self.initial = fingerprints_of(self.own_tree())
+                with gc_paused():
+                    self.initial = fingerprints_of(self.own_tree())
             _, report = restore_together(group, lambda: self._first_match(stored, resumed))
             if self._fit.is_renamed:
                 rename = renamer(self._settings.rename)

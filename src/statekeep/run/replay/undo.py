@@ -16,6 +16,7 @@ from statekeep.run.restorer import LEAVE_ALONE, Restorer, is_made_by
 from statekeep.run.state.fingerprints import fingerprints_of
 from statekeep.run.state.parts import name_of
 from statekeep.run.state.small_values import Earlier
+from statekeep.runtime.collector import gc_paused
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Node, key_name
@@ -53,6 +54,7 @@ class Undo:
         self._kept: dict[str, Node] = {}
         self._resets: list[str] = []
 
+    @gc_paused()
     def _read(self) -> _Fingerprints:
         tree = self._restorer.own_tree()
         names = {key_name(key): list(trees.leaves(Branch("dict", {key: node}))) for key, node in tree.items.items()}

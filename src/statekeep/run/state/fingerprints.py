@@ -1,5 +1,7 @@
 """Tell which entries of a state have changed, without keeping a copy."""
 
+import functools
+
 import msgspec
 from xxhash import xxh3_64_intdigest
 
@@ -7,21 +9,29 @@ from statekeep.native import tree_json
 from statekeep.native.hashing import content_hashes
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.dtypes import DType
 from statekeep.snapshot.tree import Node
 
 
 def fingerprints_of(tree: Node) -> dict[str, int]:
     """A hash of each entry, by name, which is the same in any process. Of an array it covers this process's pieces."""
-    parts = {array: _held_parts(array) for array in trees.arrays(tree)}
+    leaves = trees.leaves(tree)
+    parts = {leaf: _held_parts(leaf) for leaf in leaves.values() if type(leaf) is Array}
     hashes = iter(content_hashes(part for held in parts.values() for part in held))
     by_array = {
-        array: xxh3_64_intdigest(b"".join([f"{array.dtype}{array.shape}".encode(), *(next(hashes) for _ in held)]))
+        array: xxh3_64_intdigest(b"".join([_label(array), *(next(hashes) for _ in held)]))
         for array, held in parts.items()
     }
-    return {
-        name: by_array[leaf] if type(leaf) is Array else _hash_of_plain(leaf)
-        for name, leaf in trees.leaves(tree).items()
-    }
+    return {name: by_array[leaf] if type(leaf) is Array else _hash_of_plain(leaf) for name, leaf in leaves.items()}
+
+
+def _label(array: Array) -> bytes:
+    return f"{_text_of(array.dtype)}{array.shape}".encode()
+
+
+@functools.lru_cache(maxsize=256)
+def _text_of(dtype: DType) -> str:
+    return str(dtype)
 
 
 def _hash_of_plain(leaf: Node) -> int:
