@@ -64,7 +64,7 @@ class _Launcher:
             Orders(str(self._runs), str(events), str(self._marks), self.steps, first_step, stop),
             processes=len(first.traces) if first else 1,
             timeout=self._timeout or (60 + 10 * first.seconds if first else _FIRST_TIMEOUT),
-            on_step=lambda step: self._progress(label, step - (first_step or 0)),
+            on_progress=lambda done: self._progress(label, done),
         )
 
     def has_read_its_real_steps(self) -> bool:
@@ -207,6 +207,11 @@ def _failure_to_resume(before: Launch, stopped: Stopped, after: Launch) -> Findi
 
 def _why_there_is_no_stop(unbroken: Trace, steps: int) -> str:
     points = [sample for sample in unbroken.samples if sample.kind != "end"]
+    if not points and unbroken.entered.resumed_step is not None:
+        return (
+            f"The run started from step {unbroken.first_step} of start_from, and its loops had no step left to do. "
+            "Their limits count the steps and epochs of the run that it forks, so raise them."
+        )
     if not points:
         return (
             "The command left its first run without reaching a save point, and a drill ends there. "

@@ -63,9 +63,12 @@ def launch(
     *,
     processes: int,
     timeout: float,
-    on_step: Callable[[int], None],
+    on_progress: Callable[[int], None],
 ) -> Launch:
-    """At least `processes` are waited for. `timeout` is the longest time from one report to the next."""
+    """At least `processes` are waited for. `timeout` is the longest time from one report to the next.
+
+    `on_progress` is told how many of the drill's steps are done.
+    """
     started, result, events = time.monotonic(), Launch(), _Events(pathlib.Path(orders.events))
     orders_file = pathlib.Path(f"{orders.events}.json")
     orders_file.write_bytes(msgspec.json.encode(orders))
@@ -87,7 +90,8 @@ def launch(
                 status = keeper.poll()
                 if events.read():
                     deadline = time.monotonic() + timeout
-                    on_step(min(trace.last_step for trace in events.traces))
+                    first_step = events.traces[0].first_step if orders.first_step is None else orders.first_step
+                    on_progress(min(trace.last_step for trace in events.traces) - first_step)
                 result.failure = events.failure()
                 if not (result.failure or events.have_all_halted(processes)):
                     result.failure = _how_it_ended(status, events.traces, timeout, time.monotonic() > deadline)

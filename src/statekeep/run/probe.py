@@ -21,6 +21,7 @@ from statekeep.run.observer import Moment, Observer, RunView
 from statekeep.run.probe_messages import Entered, Event, Failed, Finished, Halt, Hashes, Kind, Orders, Point, Stopped
 from statekeep.run.record import Progress
 from statekeep.run.retention import Keep
+from statekeep.run.save_points import STOPPED
 from statekeep.run.settings import Settings
 from statekeep.storage.base import Path
 from statekeep.storage.local.path import LocalPath
@@ -34,8 +35,7 @@ _KINDS: dict[Moment, Kind] = {
 """A loop's start is left out: a resumed run passes one where an unbroken run does not."""
 
 _STEPS_KEPT = 3
-_ORDERLY_EXITS = (None, 0, 75)
-"""The last is the status with which a run asks to be launched again."""
+_ORDERLY_EXITS = (None, 0, STOPPED)
 
 
 def observer_for_this_process(*, has_state: bool = True) -> Observer:
@@ -125,11 +125,12 @@ class Probe(Observer):
             return False
         self._kind, step = kind, progress.step
         self._send_point(progress, kind)
-        self._points_at_step, self._step = self._points_at_step + 1 if step == self._step else 1, step
+        self._points_at_step = self._points_at_step + 1 if step == self._step else 1
+        self._step = step
         if self._saved is not None and step > self._saved[0]:
             self._halt(Stopped("SIGKILL", step, *self._saved))
-        # The second is for `run.save()` with no step, with which the count never rises.
-        if step >= self._last_step or self._points_at_step > max(self._orders.steps, 10):
+        never_rises = self._points_at_step > max(self._orders.steps, 10)  # As under `run.save()` with no step.
+        if step >= self._last_step or never_rises:
             self._halt(Finished())
         stop = self._orders.stop
         has_begun = self._wants_save or self._signal_sent or self._saved
@@ -144,7 +145,8 @@ class Probe(Observer):
     def _caught_signal(self) -> signal.Signals | None:
         """None if no signal would make the run save and the program exit."""
         signals = self._given.signals
-        if not signals or not threading.current_thread() is self._thread is threading.main_thread():
+        is_main_thread = threading.current_thread() is self._thread is threading.main_thread()
+        if not signals or not is_main_thread:
             return None
         return signal.Signals(signal.SIGTERM if signal.SIGTERM in signals else signals[0])
 

@@ -8,7 +8,7 @@ VARIABLE = "STATEKEEP_DRILL"
 """In the drilled command's environment, the path of a file of `Orders`. The file goes when the launch is over."""
 
 TRAINED, READ = "trained", "read"
-"""The endings of the marks in `Orders.marks`. A real folder has a run that trains, or its real steps were read."""
+"""Suffixes of the empty files in `Orders.marks`: the program trains in a real folder, or has read its real steps."""
 
 Kind = Literal["step", "pass", "epoch", "save", "end"]
 """What has just ended: an item, a pass over a loader, an epoch, a call of `run.save`, or the `with` block."""
@@ -29,6 +29,7 @@ class Orders(msgspec.Struct):
     events: str
     """The folder in which each process writes a file of events, one to a line."""
     marks: str
+    """The folder of marks, which lasts from launch to launch."""
     steps: int
     first_step: int | None
     """What `steps` counts from. None means from wherever the run is on entering."""
