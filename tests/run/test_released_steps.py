@@ -1,4 +1,4 @@
-"""Steps that the first release stored in mid-epoch go on with the batches that it would have given."""
+"""Steps that the first release stored go on with the batches that it would have given."""
 
 import json
 import shutil
@@ -25,3 +25,10 @@ def test_a_released_step_goes_on_as_that_releases_unbroken_run_did(name, step, m
         crash(program, tmp_path, more)
     assert launch(program, tmp_path, ticks) == unbroken
     assert ticks.count == len(unbroken) - step - more
+
+
+def test_a_stream_goes_on_from_a_released_step_at_an_epochs_end(tmp_path):
+    shutil.copytree(GOLDEN / "step-stream-between-epochs-7", tmp_path / "step_00000007")
+    unbroken, ticks = json.loads((GOLDEN / "steps-unbroken.json").read_text())["stateful_stream"], Ticks()
+    assert launch(golden_runs.stream_between_epochs, tmp_path, ticks) == unbroken
+    assert ticks.count == len(unbroken) - 7

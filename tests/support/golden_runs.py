@@ -67,3 +67,15 @@ def stateful_stream(folder, tick):
                 tick()
                 state["seen"].append([epoch, *item])
     return state["seen"]
+
+
+def stream_between_epochs(folder, tick):
+    """It returns what `stateful_stream` does, and saves at the end of each epoch."""
+    state, stream = {"seen": []}, _Stream()
+    with _run(folder, state) as run:
+        for epoch in run.epochs(3):
+            for item in run.batches(stream):
+                tick()
+                state["seen"].append([epoch, *item])
+            run.report(loss=0.0)
+    return state["seen"]
