@@ -111,3 +111,19 @@ def test_a_shuffled_loader_of_torchdatas_may_be_in_the_state_too(tmp_path):
         return state["seen"]
 
     assert_resumes_exactly(program, tmp_path, 2, 2)
+
+
+@pytest.mark.parametrize("wrap", [data.DataLoader, StatefulDataLoader])
+def test_streams_that_look_alike_are_none_the_worse_for_being_told_apart(wrap, tmp_path):
+    def program(folder, tick):
+        state = {"seen": []}
+        loaders = [wrap(Forwarding(stream(shuffled=shuffled)), BATCH) for shuffled in (False, True)]
+        with sk.Run(folder, state) as run:
+            for epoch in run.epochs(4):
+                for batch in run.batches(loaders[(0, 1, 1, 0)[epoch]]):
+                    tick()
+                    state["seen"] += batch["x"].tolist()
+                run.report()
+        return state["seen"]
+
+    assert_resumes_exactly(program, tmp_path, 2 * EPOCH)

@@ -28,6 +28,8 @@ class Loader:
     """Whether any batch can be looked at, at no cost and with no effect."""
     references = 1
     """How many this object holds to its source, between passes."""
+    fresh_state: bytes | None = None
+    """Its dataset's state before any was loaded or tried. A dataset may not report it again until it is read."""
 
     def __init__(self, source: Any) -> None:
         self.source = source

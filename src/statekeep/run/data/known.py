@@ -136,7 +136,8 @@ class KnownLoaders:
 
     def _guess(self, loader: Loader, slot: Slot | None, waiting: list[Known]) -> Known | None:
         """Identity does not outlive a process, and the loop that used the stored loader has not run again."""
-        if not (candidates := [each for each in waiting if not each.facts.is_remade]):
+        of_its_kind = (each for each in waiting if each.facts.kind in (loader.kind(), None))
+        if not (candidates := [each for each in of_its_kind if not each.facts.is_remade]):
             return None
         looks, best, best_likeness = self._looks(loader), None, _Likeness.NONE
         candidates.sort(
@@ -145,7 +146,9 @@ class KnownLoaders:
         )
         for known in candidates:
             assert known.stored is not None
-            if (likeness := self._likeness(loader, slot, known.facts, known.stored)) > best_likeness:
+            is_evident = len(candidates) == 1 and known.facts.looks == looks and _was_used_at(slot, known.facts)
+            likeness = _Likeness.FULL if is_evident else self._likeness(loader, slot, known.facts, known.stored)
+            if likeness > best_likeness:
                 best, best_likeness = known, likeness
             if likeness is _Likeness.FULL:
                 break

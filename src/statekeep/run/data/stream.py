@@ -50,8 +50,6 @@ class Stream:
         self._loader = loader
         self._restored: Any = None
         """The dataset's own restored state, until it has given another batch."""
-        self._fresh_state: bytes | None = None
-        """What it had before anything was loaded into it."""
         self._keeps_loaded_place = False
 
     def restore(self, state: Any) -> None:
@@ -64,8 +62,8 @@ class Stream:
         loader = self._loader
         if self._restored is not None and loader.stateful_dataset() is not None:
             self._leave_as_the_last_pass_did(new._replace(epoch=last.epoch, first_batch=last.position), last)
-        if self._keeps_loaded_place and self._fresh_state is not None:
-            _load(loader, thaw(self._fresh_state))
+        if self._keeps_loaded_place and loader.fresh_state is not None:
+            _load(loader, thaw(loader.fresh_state))
         self._restored, self._keeps_loaded_place = None, False
         loader.set_epoch(new.epoch)
         before = self._frozen_state(new)
@@ -93,7 +91,8 @@ class Stream:
 
     def could_have_left(self, trail: Trail, at: Pass) -> bool:
         """Whether this stream gives the trail's batches, given the states before them."""
-        before, last = self._frozen_state(at), at._replace(epoch=trail.epoch, first_batch=trail.position)
+        self._note_fresh_state(at)
+        before, last = self._loader.fresh_state, at._replace(epoch=trail.epoch, first_batch=trail.position)
         try:
             if _from_recent_state(self._loader.scratch_copy(), last, trail) is not None:
                 return True
@@ -135,10 +134,13 @@ class Stream:
 
     # Getting back.
 
+    def _note_fresh_state(self, at: Pass) -> None:
+        if self._loader.fresh_state is None:
+            self._loader.fresh_state = freeze(self._own_state(self._loader, at._replace(first_batch=0)))
+
     def _look_at_fresh_dataset(self, at: Pass, trail: Trail) -> None:
         self._loader.set_epoch(at.epoch)
-        if self._fresh_state is None:
-            self._fresh_state = freeze(self._own_state(self._loader, at._replace(first_batch=0)))
+        self._note_fresh_state(at)
         position, in_mid_pass = trail.recent_state or (0, None)
         if not position:
             in_mid_pass = None if trail.has_ended else freeze(self._restored)
@@ -161,7 +163,7 @@ class Stream:
         return _next_hashes(_start(trial, rest), rest, count) == expected
 
     def _read_again(self, rest: Pass, trail: Trail) -> Iterator[Any] | None:
-        for state in (*trail.first_states, *filter(None, [self._fresh_state])):
+        for state in (*trail.first_states, *filter(None, [self._loader.fresh_state])):
             _load(self._loader, thaw(state))
             if _skip(iterator := _start(self._loader, rest), rest, 0, trail):
                 return iterator
