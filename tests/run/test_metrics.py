@@ -1,7 +1,9 @@
 """A metric is stored with the weights that it was measured on."""
 
 import copy
+import dataclasses
 
+import numpy as np
 import pytest
 
 import statekeep as sk
@@ -148,3 +150,33 @@ def test_an_optimizer_that_is_replaced_inside_a_loop_holds_no_save_back(tmp_path
 
     assert_resumes_exactly(program, tmp_path, 3)
     assert [step.step for step in sk.Run(tmp_path / "unbroken").checkpoints] == [1, 2, 3, 4, 5]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainState:
+    layers: tuple
+
+
+def report_at_the_top(folder, every, *, updates_first=False):
+    state = {"train": TrainState((np.zeros(2), np.zeros(3))), "buffer": np.zeros(9 * updates_first)}
+    with sk.Run(folder, state, every=every, keep=sk.Keep(best=9, metric="total")) as run:
+        for step in run.steps(4):
+            if updates_first:
+                state["train"].layers[1][:] += 1
+            if step == 2:
+                run.report(total=state["train"].layers[1].sum())
+            (state["buffer"] if updates_first else state["train"].layers[1])[:] += 1
+    return run.best
+
+
+def test_weights_that_are_no_pytorch_model_are_found_inside_a_frozen_container(tmp_path):
+    best = report_at_the_top(tmp_path / "saved just before", every=2)
+    assert (best.step, best.metrics) == (2, {"total": 6})
+    assert sk.load(best)["train"]["layers"][1].sum() == 6
+    with pytest.warns(sk.CheckpointWarning, match="total is stored with other weights"):
+        report_at_the_top(tmp_path / "not saved", every=None)
+
+
+def test_a_metric_is_not_moved_back_for_a_large_array_that_is_not_the_weights(tmp_path):
+    with pytest.warns(sk.CheckpointWarning, match="total is stored with other weights"):
+        assert report_at_the_top(tmp_path, every=2, updates_first=True).step == 3

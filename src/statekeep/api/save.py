@@ -144,7 +144,8 @@ def _save_file(
         queue.wait()
         raise_unseen_error()
         check_free(dest)
-        copy = queue.copy(capture_state())
+        with gc_paused():
+            copy = queue.copy(capture_state())
         return queue.submit(lambda: writing.write(row, copy, dest))
 
 
@@ -169,7 +170,8 @@ def save_folder(
     queue = queue_for(job.folder)
     if not background:
         queue.wait()
-        planned, arrays = joint.plan(job, capture_state)
+        with gc_paused():
+            planned, arrays = joint.plan(job, capture_state)
         outcome = planned.write(arrays)
         on_durable(FolderSaved(planned.nbytes, time.perf_counter(), outcome, planned.names))
         return None
@@ -178,7 +180,7 @@ def save_folder(
         raise_unseen_error()  # Inside the plan, so that the other ranks hear of it.
         return capture_state()
 
-    with queue.lock:
+    with queue.lock, gc_paused():
         queue.wait()
         planned, arrays = joint.plan(job, capture_unless_a_write_failed)
         try:

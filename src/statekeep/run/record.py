@@ -95,7 +95,8 @@ class Notes(msgspec.Struct):
     grown: Grown = msgspec.field(default_factory=Grown)
     switched: dict[str, bool] = {}
     weights: int | None = None
-    """The sample of a `WeightsMark`."""
+    all_weights: int | None = None
+    """The two samples of a `WeightsMark`."""
 
 
 @dataclasses.dataclass

@@ -10,7 +10,7 @@ from statekeep.run.observer import Moment, Observer
 from statekeep.run.record import Progress, RankRecord, Resumed
 from statekeep.run.schedule import Schedule
 from statekeep.run.signals.catching import StopSignals
-from statekeep.run.state.parts import Parts, WeightsMark
+from statekeep.run.state.parts import Parts
 from statekeep.run.step_checkpointer import StepCheckpointer
 
 STOPPED = 75
@@ -46,6 +46,7 @@ class SavePoints:
         self.is_finished = resumed is not None and resumed.step.record.finished
         self.last_saved = (resumed.progress.step, resumed.progress.epoch) if resumed else None
         self._saved_weights = resumed.rank_record.notes.weights if resumed else None
+        self._all_saved_weights = resumed.rank_record.notes.all_weights if resumed else None
         self._postponed = 0
         """At how many save points a save that is due has waited for pending gradients."""
         self._misplaced_metrics: set[str] = set()
@@ -115,19 +116,21 @@ class SavePoints:
 
         def with_weights() -> RankRecord:
             record = rank_record()
-            record.notes.weights = weights.sample
+            record.notes.weights, record.notes.all_weights = weights.sample, weights.of_all
             return record
 
         has_other_weights = self._saved_weights not in (None, weights.sample)
         self._checkpointer.save(progress, with_weights, Labels(metrics, self.is_finished, has_other_weights))
         self._schedule.note_saved()
-        self.last_saved, self._saved_weights, self._postponed = (progress.step, progress.epoch), weights.sample, 0
+        self.last_saved, self._postponed = (progress.step, progress.epoch), 0
+        self._saved_weights, self._all_saved_weights = weights.sample, weights.of_all
 
     def _metrics_for_this_step(self, sample: int) -> dict[str, float]:
         """One that was reported before an update goes to the last step, if that has the weights it was measured on."""
         wishes = self._schedule.wishes
         outdated = {name: mark for name, mark in wishes.measured_on.items() if mark.sample != sample}
-        of_last_step = {name: wishes.metrics[name] for name, mark in outdated.items() if self._last_step_has(mark)}
+        saved = self._all_saved_weights
+        of_last_step = {name: wishes.metrics[name] for name, mark in outdated.items() if mark.of_all == saved}
         if self._group.maximum(bool(of_last_step))[0]:
             assert self.last_saved is not None
             self._checkpointer.relabel(self.last_saved[0], Labels(of_last_step))
@@ -135,9 +138,6 @@ class SavePoints:
             if name not in of_last_step and (mark.is_certain or name == self._checkpointer.ranking_metric):
                 self._warn_of_other_weights(name)
         return {name: value for name, value in wishes.metrics.items() if name not in of_last_step}
-
-    def _last_step_has(self, weights: WeightsMark) -> bool:
-        return weights.is_certain and weights.sample == self._saved_weights
 
     def _warn_of_other_weights(self, metric: str) -> None:
         if metric not in self._misplaced_metrics:
