@@ -5,7 +5,7 @@ import collections
 import copy
 import pathlib
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from statekeep.adapters.generators import SEED_COUNT, GlobalGenerator, Seeds
@@ -30,6 +30,11 @@ class Loader:
     """How many this object holds to its source, between passes."""
     fresh_state: bytes | None = None
     """Its dataset's state before any was loaded or tried. A dataset may not report it again until it is read."""
+    can_go_on_from_state = True
+    """False if its later batches depend on earlier ones in a way that its state is known to lack."""
+    announces_last_batch = False
+    """Whether `hand_out` needs `is_at_last_batch`. A stream is then read one batch ahead."""
+    is_at_last_batch = False
 
     def __init__(self, source: Any) -> None:
         self.source = source
@@ -60,6 +65,10 @@ class Loader:
         drawn = {generator.seed_index: generator.draw_seed() for generator in generators}
         return [drawn.get(index, 0) for index in range(SEED_COUNT)]
 
+    def agree_on_seeds(self, seeds: list[int]) -> list[int]:
+        """The seeds for a new pass, which are rank 0's if all ranks must draw one order."""
+        return seeds
+
     def rank_and_size(self) -> tuple[int, int] | None:
         """How the loader divides its data among processes, if it says."""
         return None
@@ -77,6 +86,10 @@ class Loader:
         dataset = self.dataset()
         return dataset if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict") else None
 
+    def dataset_state_in(self, stored: Mapping[str, Any]) -> Any:
+        """What the stateful dataset is to load, of a `Resumable`'s state."""
+        return stored["dataset"]
+
     def scratch_copy(self) -> "Loader":
         """One to try a stored state on, with little effect on this one."""
         return type(self)(scratch_copy(self.source))
@@ -88,6 +101,18 @@ class Loader:
     def stream(self) -> Iterable[Any]:
         """One pass, from its start."""
         return self.source  # type: ignore[no-any-return]
+
+    # For a source that wraps another loader. All of the above then reads that one.
+
+    def hand_out(self, batches: Iterator[Any], first_batch: int) -> Iterator[Any]:
+        """Do to the batches what the wrapper would, without reading ahead. Skipped ones never come here."""
+        return batches
+
+    def wrapper_state(self) -> dict[str, Any] | None:
+        return None
+
+    def restore_wrapper_state(self, state: dict[str, Any]) -> None:
+        pass
 
 
 class SeekableLoader(Loader, abc.ABC):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from statekeep.adapters import containers, converted, loaders, numpy, protocols, python, registered
+from statekeep.adapters import containers, converted, loaders, numpy, protocols, python, registered, views
 from statekeep.adapters.base import Adapter, ArrayType, LiveBranch
 from statekeep.adapters.generators import GlobalGenerator
 from statekeep.adapters.gradients import Gradients
@@ -25,12 +25,20 @@ class Row(NamedTuple):
     has_devices: bool = False
     unwrap_names: Callable[[Collection[str], Collection[str]], dict[str, str]] | None = None
     """New names for the stored entries that the framework's wrappers renamed. It needs no framework."""
+    module: str | None = None
+    """For a library that makes no arrays: the adapter is asked only once the program has imported this."""
 
 
 def _torch() -> Adapter:
     from statekeep.adapters.torch.adapter import TorchAdapter
 
     return TorchAdapter()
+
+
+def _accelerate() -> Adapter:
+    from statekeep.adapters.accelerate.adapter import AccelerateAdapter
+
+    return AccelerateAdapter()
 
 
 def _jax() -> Adapter:
@@ -42,7 +50,9 @@ def _jax() -> Adapter:
 # The first adapter that knows a value gets it, so the general ones come last.
 ADAPTERS = (
     Row(registered.RegisteredAdapter),
+    Row(views.ViewAdapter),
     Row(numpy.NumpyAdapter, "numpy"),
+    Row(_accelerate, module="accelerate.accelerator"),
     Row(_torch, "torch", has_devices=True, unwrap_names=wrappers.unwrap_names),
     Row(python.PythonAdapter),
     Row(lambda: protocols.ProtocolAdapter(is_array=lambda value: array_type(value) is not None)),
@@ -64,7 +74,7 @@ def adapter_of(row: Row) -> Adapter:
 
 
 def rows_in_use() -> list[Row]:
-    return [row for row in ADAPTERS if row.framework is None or sys.modules.get(row.framework)]
+    return [row for row in ADAPTERS if (needed := row.framework or row.module) is None or sys.modules.get(needed)]
 
 
 def frameworks() -> dict[str, Row]:

@@ -23,20 +23,21 @@ def as_loader(value: object) -> Loader | None:
     if not isinstance(value, DataLoader):
         return None
     if type(value).__iter__ is not DataLoader.__iter__:
-        return _AnyDataLoader(value)
-    return _IterableStyle(value) if isinstance(value.dataset, IterableDataset) else _MapStyle(value)
+        return AnyDataLoader(value)
+    return _IterableStyle(value) if isinstance(value.dataset, IterableDataset) else MapStyle(value)
 
 
-def _samplers(loader: Any) -> list[Any]:
-    found = [loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler]
+def samplers_of(loader: Any, inner: Iterable[Any] = ()) -> list[Any]:
+    """Stored steps depend on their order."""
+    found = [loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler, *inner]
     return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
 
 
-def _tensors(loader: Any) -> dict[str, torch.Tensor]:
+def _tensors(samplers: list[Any]) -> dict[str, torch.Tensor]:
     """Those that the samplers hold, under a sampler's number and an attribute's name."""
     return {
         f"{number} {attribute}": value
-        for number, sampler in enumerate(_samplers(loader))
+        for number, sampler in enumerate(samplers)
         for attribute, value in getattr(sampler, "__dict__", {}).items()
         if isinstance(value, torch.Tensor) and attribute != "data_source"
     }
@@ -46,8 +47,11 @@ def _torch_seed(seeds: Seeds) -> int:
     return seeds.numbers[GlobalTorchGenerator.seed_index]
 
 
-class _AnyDataLoader(Loader):
+class AnyDataLoader(Loader):
     """By itself, this serves a subclass with an `__iter__` of its own, which is read as any iterable is."""
+
+    def samplers(self) -> list[Any]:
+        return samplers_of(self.source)
 
     def outline(self) -> dict[str, int | None]:
         batch_size = getattr(self.source.batch_sampler, "batch_size", None)
@@ -71,7 +75,7 @@ class _AnyDataLoader(Loader):
 
     def draw_seeds(self, generators: Sequence[GlobalGenerator]) -> list[int]:
         """All from the one generator that the loader itself would have shuffled with."""
-        owned = (getattr(owner, "generator", None) for owner in (self.source, *_samplers(self.source)))
+        owned = (getattr(owner, "generator", None) for owner in (self.source, *self.samplers()))
         generator = next((found for found in owned if isinstance(found, torch.Generator)), None)
         if generator is not None and self.stateful_dataset() is self.source and private.holds_an_iterator(self.source):
             # torchdata's loader has begun a pass to give its state, which would not show a draw that came after it.
@@ -79,13 +83,13 @@ class _AnyDataLoader(Loader):
         return [draw_seed(generator)] * SEED_COUNT
 
     def rank_and_size(self) -> tuple[int, int] | None:
-        for sampler in _samplers(self.source):
+        for sampler in self.samplers():
             if isinstance(getattr(sampler, "num_replicas", None), int):
                 return getattr(sampler, "rank", 0), sampler.num_replicas
         return None
 
 
-class _IterableStyle(_AnyDataLoader):
+class _IterableStyle(AnyDataLoader):
     def dataset(self) -> Any:
         return self.source.dataset
 
@@ -100,14 +104,14 @@ class _IterableStyle(_AnyDataLoader):
         return loader
 
 
-class _MapStyle(_AnyDataLoader, SeekableLoader):
+class MapStyle(AnyDataLoader, SeekableLoader):
     """Runs an inner loader with the user's settings, whose items are whole batches. Its workers persist if asked to."""
 
     references = 2
 
     def __init__(self, source: Any) -> None:
         super().__init__(source)
-        self._sampler = _BatchRequests(source)
+        self._sampler = self._make_sampler()
         self._worker_seeds = torch.Generator()
         self._inner: DataLoader[Any] | None = None
         self._is_restored = False
@@ -117,7 +121,7 @@ class _MapStyle(_AnyDataLoader, SeekableLoader):
         return {**super().outline(), "samples": len(dataset) if hasattr(dataset, "__len__") else None, "workers": None}
 
     def set_epoch(self, epoch: int) -> None:
-        for sampler in _samplers(self.source):
+        for sampler in self.samplers():
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
 
@@ -125,13 +129,14 @@ class _MapStyle(_AnyDataLoader, SeekableLoader):
         return None
 
     def batches(self, rest: Pass) -> Iterator[Any]:
-        if rest.first_batch == self.length():
-            return iter(())
+        return iter(()) if rest.first_batch == self.length() else self._load(rest)
+
+    def _load(self, rest: Pass) -> Iterator[Any]:
         if self._inner is None:
             self._inner = self._make_inner()
         self._sampler.current = rest
         if not rest.first_batch and not self._is_restored:
-            self._sampler.first_tensors = {name: tensor.clone() for name, tensor in _tensors(self.source).items()}
+            self._sampler.first_tensors = {name: tensor.clone() for name, tensor in _tensors(self.samplers()).items()}
         self._is_restored = False
         self._worker_seeds.manual_seed(derive_seed(_torch_seed(rest.seeds), Use.STARTING, rest.rank, rest.epoch))
         return iter(self._inner)
@@ -140,16 +145,22 @@ class _MapStyle(_AnyDataLoader, SeekableLoader):
         return self._sampler.changed_tensors()
 
     def restore_order_state(self, state: dict[str, torch.Tensor] | None) -> None:
-        now = _tensors(self.source)
+        now = _tensors(self.samplers())
         self._sampler.first_tensors = {
             name: (state or {}).get(name, now[name]).to(now[name].device, copy=True) for name in now
         }
         self._is_restored = state is not None
 
+    def _make_sampler(self) -> "BatchRequests":
+        return BatchRequests(self.source, samplers_of)
+
+    def _make_dataset(self) -> "Batches":
+        return Batches(self.source)
+
     def _make_inner(self) -> DataLoader[Any]:
         settings = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
         return DataLoader(
-            _Batches(self.source),  # type: ignore[arg-type]
+            self._make_dataset(),  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._sampler,
             collate_fn=_unchanged,
@@ -160,7 +171,7 @@ class _MapStyle(_AnyDataLoader, SeekableLoader):
         )
 
 
-class _BatchRequest(NamedTuple):
+class BatchRequest(NamedTuple):
     """It carries the seeds, so any worker makes the same batch of it."""
 
     seeds: Seeds
@@ -169,29 +180,29 @@ class _BatchRequest(NamedTuple):
     indices: Any
 
 
-class _BatchRequests:
+class BatchRequests:
     """The inner loader's sampler."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+    def __init__(self, loader: Any, find_samplers: Callable[[Any], list[Any]]) -> None:
+        self._loader, self._find_samplers = loader, find_samplers
         self.current: Pass | None = None
         self.first_tensors: dict[str, torch.Tensor] = {}
         """The samplers' tensors, such as weights, as they were when the pass began."""
 
     def changed_tensors(self) -> dict[str, torch.Tensor]:
-        now = _tensors(self._loader)
+        now = _tensors(self._find_samplers(self._loader))
         return {name: old for name, old in self.first_tensors.items() if name in now and not old.equal(now[name])}
 
-    def __iter__(self) -> Iterator[_BatchRequest]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         assert self.current is not None
         seeds, rank, epoch, first_batch = self.current
         for number, indices in itertools.islice(enumerate(self._order(seeds, epoch)), first_batch, None):
-            yield _BatchRequest(seeds, (rank, epoch, number), indices)
+            yield BatchRequest(seeds, (rank, epoch, number), indices)
 
     def _order(self, seeds: Seeds, epoch: int) -> Iterator[Any]:
         """The epoch's index lists. They are drawn in chunks, since a sampler may be endless."""
         loader, order = self._loader, None
-        samplers = _samplers(loader)
+        samplers = self._find_samplers(loader)
         # A sampler's own generator may serve the program elsewhere too, so it is swapped out and not reseeded.
         generators = [
             (
@@ -225,14 +236,14 @@ def _standing_in(stand_ins: list[tuple[Any, str, Any]]) -> Iterator[None]:
         yield
 
 
-class _Batches:
+class Batches:
     """The inner loader's dataset."""
 
     def __init__(self, loader: Any) -> None:
         self.dataset, self._collate = loader.dataset, loader.collate_fn
         self._is_batched = loader.batch_sampler is not None
 
-    def __getitem__(self, request: _BatchRequest) -> Any:
+    def __getitem__(self, request: BatchRequest) -> Any:
         seeds, position, indices = request
         with seeds.applied(Use.FETCHING, *position):
             if not self._is_batched:
@@ -244,7 +255,7 @@ class _Batches:
 def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
     """The user's `worker_init_fn` and dataset must see the user's own dataset in `get_worker_info`."""
     info = get_worker_info()
-    if info is not None and isinstance(info.dataset, _Batches):
+    if info is not None and isinstance(info.dataset, Batches):
         private.set_worker_dataset(info, info.dataset.dataset)
     if users_init is not None:
         users_init(worker)

@@ -17,6 +17,8 @@ from statekeep.run.data.stream import END, Stream, Trail, does_not_fit, warn_of_
 
 T = TypeVar("T")
 
+_FORWARDED = ("dataset", "batch_size", "num_workers", "drop_last", "total_batch_size", "end_of_dataloader", "remainder")
+
 _DRAWN_BY_THE_PROGRAM = (
     "It is probably shuffled with a generator that is not in the state, or shuffled in place outside the state, or it "
     "has changed."
@@ -100,7 +102,7 @@ class Resumable(PerRankStateful, Generic[T]):
         return True
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("dataset", "batch_size", "num_workers", "drop_last"):
+        if name not in _FORWARDED:
             raise AttributeError(name)
         return getattr(self._loader.source, name)
 
@@ -124,6 +126,9 @@ class Resumable(PerRankStateful, Generic[T]):
         return self._rest_of_pass()
 
     def _rest_of_pass(self) -> Iterator[T]:
+        return self._loader.hand_out(self._counted(), self.position)
+
+    def _counted(self) -> Iterator[T]:
         self._was_just_restored = False
         opened = self._open_pass()
         self._open = None
@@ -138,6 +143,8 @@ class Resumable(PerRankStateful, Generic[T]):
         self.set_epoch(self.epoch + 1)
 
     def _open_pass(self) -> _OpenPass:
+        if not self.position:
+            self._seeds = self._loader.agree_on_seeds(self._seeds)
         loader, rest, order = self._loader, self._rest(), self._order_to_check
         if self._open and self.position and (self._open.epoch, self._trail.position) == (self.epoch, self.position):
             return self._open
@@ -191,6 +198,7 @@ class Resumable(PerRankStateful, Generic[T]):
             "outline": self._loader.outline(),
             "dataset": self._stream and self._stream.state(self._rest()),
             **({"order": drawn_from} if drawn_from else {}),
+            **({"wrapper": wrapper} if (wrapper := self._loader.wrapper_state()) is not None else {}),
             "checks": msgspec.json.encode((order, self._trail)).decode(),
         }
 
@@ -207,7 +215,8 @@ class Resumable(PerRankStateful, Generic[T]):
         ranks = self._rank_and_size()[1]
         is_resized = state["ranks"] != ranks
         for key in ("samples",) if is_resized else now:
-            if position and then[key] != now[key]:
+            is_unknown = key in ("samples", "workers") and None in (then[key], now[key])
+            if position and then[key] != now[key] and not is_unknown:
                 raise does_not_fit(f"its {key.replace('_', ' ')} was {then[key]}, and is now {now[key]}")
         if is_resized and then["length"] and now["length"] and position == then["length"]:
             position = now["length"]
@@ -217,7 +226,9 @@ class Resumable(PerRankStateful, Generic[T]):
         self._seeds, self.epoch, self.position = list(state["seeds"]) or self._seeds, state["epoch"], position
         self._order_to_check, self._trail = (None, Trail()) if is_resized else _checks_in(state)
         if self._stream is not None:
-            self._stream.restore(None if is_resized else copy.copy(state["dataset"]))
+            self._stream.restore(None if is_resized else copy.copy(self._loader.dataset_state_in(state)))
+        if "wrapper" in state:
+            self._loader.restore_wrapper_state(state["wrapper"])
         if isinstance(self._loader, SeekableLoader):
             self._loader.restore_order_state(state.get("order") if position else None)
         self._was_just_restored, self._open = True, None

@@ -4,9 +4,10 @@ A stream's `state_dict` may leave something out, such as a shuffle buffer. So th
 its last batch, and a hash of that batch. Its state is trusted if loading the one gives the other.
 """
 
+import copy
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -41,15 +42,25 @@ class Trail(msgspec.Struct):
             self.hashes.pop(last, None)
         self.hashes[number], self.position = sample_hash(batch), number + 1
 
+    def wants_state_at(self, number: int) -> bool:
+        recent = self.recent_state
+        return recent is None or number > recent[0] + len(recent[1]) // _STATE_BYTES_PER_BATCH
+
     def agrees_with(self, number: int, batch: object) -> bool:
         return number not in self.hashes or self.hashes[number] == sample_hash(batch)
+
+
+class _Read(NamedTuple):
+    state: bytes | None
+    """The stream's state before the batch, if the trail wants it."""
+    batch: Any
 
 
 class Stream:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._restored: Any = None
-        """The dataset's own restored state, until it has given another batch."""
+        """The dataset's state at the program's position, while it is itself elsewhere: restored, or read ahead."""
         self._keeps_loaded_place = False
 
     def restore(self, state: Any) -> None:
@@ -60,6 +71,8 @@ class Stream:
 
     def start(self, new: Pass, last: Trail) -> tuple[Iterator[Any], Trail]:
         loader = self._loader
+        if loader.announces_last_batch:  # If the pass is left early, the next one must undo the reading ahead.
+            self._note_fresh_state(new)
         if self._restored is not None and loader.stateful_dataset() is not None:
             self._leave_as_the_last_pass_did(new._replace(epoch=last.epoch, first_batch=last.position), last)
         if self._keeps_loaded_place and loader.fresh_state is not None:
@@ -84,7 +97,9 @@ class Stream:
                 )
         else:
             self._look_at_fresh_dataset(rest, trail)
-            is_trusted = trail.recent_state is None or self._restored_state_is_exact(rest, trail)
+            is_trusted = trail.recent_state is None or (
+                loader.can_go_on_from_state and self._restored_state_is_exact(rest, trail)
+            )
             read_again = None if is_trusted else self._read_again(rest, trail)
             iterator = self._load_restored(rest) if read_again is None else read_again
         return self._rest(iterator, rest, trail)
@@ -109,10 +124,14 @@ class Stream:
                 _load(self._loader, thaw(before))
 
     def _rest(self, iterator: Iterator[Any], rest: Pass, trail: Trail) -> Iterator[Any]:
+        if self._loader.announces_last_batch:
+            # The first read is not left for later: the saved state had seen it, and so it is part of catching up.
+            return self._one_ahead(iterator, rest, trail, self._read(iterator, rest, rest.first_batch, trail))
+        return self._one_by_one(iterator, rest, trail)
+
+    def _one_by_one(self, iterator: Iterator[Any], rest: Pass, trail: Trail) -> Iterator[Any]:
         for number in itertools.count(rest.first_batch):
-            recent = trail.recent_state
-            is_due = recent is None or number > recent[0] + len(recent[1]) // _STATE_BYTES_PER_BATCH
-            state = self._frozen_state(rest._replace(first_batch=number)) if is_due else None
+            state = self._frozen_state(rest._replace(first_batch=number)) if trail.wants_state_at(number) else None
             batch = _fetch(iterator, rest, number)
             self._restored = None
             if batch is END:
@@ -120,6 +139,23 @@ class Stream:
             if state is not None:
                 trail.recent_state = number, state
             yield batch
+
+    def _one_ahead(self, iterator: Iterator[Any], rest: Pass, trail: Trail, ahead: _Read) -> Iterator[Any]:
+        for number in itertools.count(rest.first_batch):
+            if ahead.batch is END:
+                self._restored = None
+                return
+            read, ahead = ahead, self._read(iterator, rest, number + 1, trail)
+            if read.state is not None:
+                trail.recent_state = number, read.state
+            self._loader.is_at_last_batch = ahead.batch is END
+            yield read.batch
+
+    def _read(self, iterator: Iterator[Any], rest: Pass, number: int, trail: Trail) -> _Read:
+        """Read a batch that the program has not asked for, and go on reporting the state from before it."""
+        self._restored = copy.deepcopy(self._own_state(self._loader, rest._replace(first_batch=number)))
+        state = self._frozen_state(rest) if trail.wants_state_at(number) else None
+        return _Read(state, _fetch(iterator, rest, number))
 
     def _own_state(self, loader: Loader, at: Pass) -> Any:
         if (dataset := loader.stateful_dataset()) is None:
@@ -186,7 +222,8 @@ class Stream:
         self._look_at_fresh_dataset(last, trail)
         if self._keeps_loaded_place:
             return
-        is_trusted = _from_recent_state(trial := loader.scratch_copy(), last, trail) is not None
+        trial = loader.scratch_copy()
+        is_trusted = loader.can_go_on_from_state and _from_recent_state(trial, last, trail) is not None
         if is_trusted and trail.position <= _FEW_BATCHES and not trail.has_ended:
             is_trusted = freeze(self._own_state(trial, last)) == freeze(self._restored)
         iterator = _from_recent_state(loader, last, trail) if is_trusted else self._read_again(last, trail)

@@ -1,0 +1,1 @@
+"""Hugging Face Accelerate: its prepared loaders, and the `Accelerator`."""

@@ -1,0 +1,209 @@
+"""A prepared loader, read as the `DataLoader` inside it would be. `delivery` then does what the wrapper adds."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from accelerate import PartialState, utils
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard, SeedableRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from statekeep.adapters.accelerate import private
+from statekeep.adapters.accelerate.delivery import Delivery, Dispatch
+from statekeep.adapters.generators import Seeds
+from statekeep.adapters.loaders import Loader, Pass, SeekableLoader, scratch_copy
+from statekeep.adapters.torch.loader import AnyDataLoader, Batches, BatchRequest, BatchRequests, MapStyle, samplers_of
+
+_STREAM_OPTIONS = (
+    *("batch_size", "drop_last", "collate_fn", "pin_memory", "timeout"),
+    *("num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor"),
+)
+
+
+def as_loader(value: Any) -> Loader | None:
+    """One that skips batches, or has an `__iter__` of its own, is left to be read as any iterable is."""
+    iterate = getattr(type(value), "__iter__", None)
+    if iterate not in (DataLoaderShard.__iter__, DataLoaderDispatcher.__iter__) or value.skip_batches:
+        return None
+    delivery = Dispatch(value) if iterate is DataLoaderDispatcher.__iter__ else Delivery(value)
+    if isinstance(delivery, Dispatch) and PartialState().process_index:
+        return _Receiver(delivery)
+    return _Stream(delivery, value.dataset) if isinstance(value.dataset, IterableDataset) else _MapStyle(delivery)
+
+
+def all_samplers(prepared: Any) -> list[Any]:
+    """Accelerate puts the program's samplers inside its own."""
+    found = samplers_of(prepared)
+    for sampler in found:
+        inner = (getattr(sampler, name, None) for name in ("batch_sampler", "sampler"))
+        found.extend(each for each in inner if each is not None and not any(each is known for known in found))
+    return found
+
+
+def seedable_samplers(prepared: Any) -> list[Any]:
+    return [sampler for sampler in all_samplers(prepared) if isinstance(sampler, SeedableRandomSampler)]
+
+
+class _Prepared(AnyDataLoader):
+    announces_last_batch = True
+    references = 2
+
+    def __init__(self, delivery: Delivery) -> None:
+        self._delivery = delivery
+        super().__init__(delivery.prepared)
+
+    def samplers(self) -> list[Any]:
+        return all_samplers(self.source)
+
+    def stateful_dataset(self) -> Any:
+        return None
+
+    def set_epoch(self, epoch: int) -> None:
+        for told in (self.source, self.source.dataset, *self.samplers()):
+            if hasattr(told, "set_epoch"):
+                told.set_epoch(epoch)
+
+    def rank_and_size(self) -> tuple[int, int]:
+        process = PartialState()
+        shards = (sampler for sampler in self.samplers() if hasattr(sampler, "process_index"))
+        return next(shards, process).process_index, process.num_processes
+
+    def agree_on_seeds(self, seeds: list[int]) -> list[int]:
+        """Only where Accelerate would have the ranks meet too."""
+        if not (kinds := getattr(self.source, "rng_types", None)) or PartialState().num_processes == 1:
+            return seeds
+        utils.synchronize_rng_states(kinds, self.source.synchronized_generator)
+        return list(utils.broadcast_object_list([seeds])[0])
+
+    def hand_out(self, batches: Iterator[Any], first_batch: int) -> Iterator[Any]:
+        if not first_batch:
+            self._delivery.padding = None
+        return self._delivery.hand_out(batches, lambda: self.is_at_last_batch)
+
+    def wrapper_state(self) -> dict[str, Any]:
+        """A seedable sampler's seed is another at each launch, if the program sets none."""
+        seeds = [sampler.initial_seed for sampler in seedable_samplers(self.source)]
+        return {"seeds": seeds, "padding": self._delivery.padding, "ranks": PartialState().num_processes}
+
+    def restore_wrapper_state(self, state: dict[str, Any]) -> None:
+        for sampler, seed in zip(seedable_samplers(self.source), state["seeds"], strict=False):
+            sampler.initial_seed = seed
+        self._delivery.padding = state["padding"] if state["ranks"] == PartialState().num_processes else None
+
+
+class _Receiver(_Prepared, SeekableLoader):
+    """A dispatcher on the ranks that load nothing."""
+
+    _delivery: Dispatch
+
+    def batches(self, rest: Pass) -> Iterator[None]:
+        self._delivery.has_ended = False
+        return itertools.takewhile(lambda _: not self._delivery.has_ended, itertools.repeat(None))
+
+
+class _MapStyle(_Prepared, MapStyle):
+    references = 3
+    _sampler: "_Requests"
+
+    def batches(self, rest: Pass) -> Iterator[Any]:
+        if rest.first_batch == self.length():
+            return
+        size = self._delivery.group_size
+        loaded = self._load(rest._replace(first_batch=rest.first_batch * size))
+        for number, batch in enumerate(loaded if size == 1 else _groups(loaded, size), rest.first_batch):
+            self.is_at_last_batch = number == self._sampler.last_group
+            yield batch
+
+    def _make_sampler(self) -> BatchRequests:
+        return _Requests(self.source, self._delivery.group_size)
+
+    def _make_dataset(self) -> Batches:
+        return _Batches(self.source)
+
+
+class _Requests(BatchRequests):
+    """It finds the last batch by looking ahead at the indices, since a sampler's `len` may be an estimate."""
+
+    def __init__(self, prepared: Any, group_size: int) -> None:
+        super().__init__(prepared, all_samplers)
+        self._group_size = group_size
+        self.last_group: int | None = None
+
+    def _order(self, seeds: Seeds, epoch: int) -> Iterator[Any]:
+        self.last_group = None
+        groups = _groups(super()._order(seeds, epoch), self._group_size, drops_last=private.drops_last(self._loader))
+        for number, (group, following) in enumerate(itertools.pairwise(itertools.chain(groups, [[]]))):
+            if not following:
+                self.last_group = number
+            yield from group
+
+
+class _Batches(Batches):
+    """It tells the dataset of each epoch in persistent workers too, or only those of a resumed run would know."""
+
+    _epoch: int | None = None
+
+    def __getitem__(self, request: BatchRequest) -> Any:
+        _, epoch, _ = request.position
+        if epoch != self._epoch and get_worker_info() is not None and hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        self._epoch = epoch
+        return super().__getitem__(request)
+
+
+class _Stream(_Prepared):
+    """It reads a loader of its own, whose workers start anew for each pass and are seeded for it."""
+
+    def __init__(self, delivery: Delivery, dataset: Any) -> None:
+        super().__init__(delivery)
+        inner = private.inner_loader(self.source)
+        self._dataset, self._is_shard = dataset, isinstance(dataset, IterableDatasetShard)
+        # A shard hides its dataset's state from torchdata, and fills up its last batch from its first.
+        cls = DataLoader if self._is_shard else type(inner)
+        self._inner = cls(dataset, **{name: getattr(inner, name) for name in _STREAM_OPTIONS})
+        self.can_go_on_from_state = not self._is_shard or dataset.drop_last
+
+    def attributes(self) -> dict[str, Any]:
+        return Loader(self._own_dataset()).attributes()
+
+    def rank_and_size(self) -> tuple[int, int]:
+        """Each shard reads the whole stream and keeps its part, so all must draw the same numbers."""
+        rank, size = super().rank_and_size()
+        return 0 if self._is_shard else rank, size
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        if self._dataset is not self.source.dataset:
+            Loader(self._dataset).set_epoch(epoch)
+
+    def innermost_dataset(self) -> Any:
+        return None if self._inner.num_workers else self._own_dataset()
+
+    def stateful_dataset(self) -> Any:
+        return (
+            self._inner if hasattr(self._inner, "state_dict") else Loader(self.innermost_dataset()).stateful_dataset()
+        )
+
+    def dataset_state_in(self, stored: Mapping[str, Any]) -> Any:
+        """Early releases stored the state of torchdata's loader for a shard too."""
+        return None if self._is_shard and "wrapper" not in stored else stored["dataset"]
+
+    def scratch_copy(self) -> Loader:
+        dataset = scratch_copy(self._dataset)
+        if self._is_shard:
+            dataset.dataset = scratch_copy(dataset.dataset)
+        return _Stream(self._delivery, dataset)
+
+    def stream(self) -> Iterable[Any]:
+        size, batches = self._delivery.group_size, iter(self._inner)
+        return batches if size == 1 else _groups(batches, size, drops_last=private.drops_last(self.source))
+
+    def _own_dataset(self) -> Any:
+        return self._dataset.dataset if self._is_shard else self._dataset
+
+
+def _groups(items: Iterator[Any], size: int, *, drops_last: bool = False) -> Iterator[list[Any]]:
+    while len(group := list(itertools.islice(items, size))) == size:
+        yield group
+    if group and not drops_last:
+        yield group
