@@ -3,9 +3,10 @@
 from typing import Any, Literal
 
 from statekeep.adapters import table as adapters
-from statekeep.api import options
+from statekeep.api import options, pretrained
 from statekeep.api.reading import Selection, read_with, restore_together
 from statekeep.distributed.group import Group
+from statekeep.errors import MismatchError
 from statekeep.objects import apply
 from statekeep.objects.build import Builder
 from statekeep.objects.match import Match, match
@@ -72,7 +73,7 @@ def load(
 
     def read(stored: Snapshot) -> Any:
         if like is not None:
-            return _restore(like, stored, selection, ranks, strict=True, copy=True)[0]
+            return _restore(like, stored, place, selection, ranks, strict=True, copy=True)[0]
         tree = selection.of(stored).tree
         selection.name_filter.warn_of_unused()
         framework = _framework_to_place(tree, device) if into is None and device is not None else into
@@ -103,7 +104,8 @@ def restore(
 ) -> RestoreReport:
     """Fill live objects in place from a checkpoint of any format, reading straight into their arrays.
 
-    Names, shapes and dtypes are checked first, so a mismatch changes nothing.
+    Names, shapes and dtypes are checked first, so a mismatch changes nothing. A Transformers or PEFT model also takes
+    what its `save_pretrained` wrote.
 
     Args:
         target: A model, an optimizer or an array, or any nesting of them and of plain values in containers.
@@ -139,7 +141,7 @@ def restore(
     selection = Selection(root, NameFilter(include, exclude), rename)
 
     def read(stored: Snapshot) -> RestoreReport:
-        return _restore(target, stored, selection, ranks, strict=strict, copy=False)[1]
+        return _restore(target, stored, place, selection, ranks, strict=strict, copy=False)[1]
 
     return read_with(place, ranks, read, verify=verify, key=options.key_bytes(decryption_key))
 
@@ -152,11 +154,17 @@ def _place_and_group(source: Location, group: object) -> tuple[Place, Group]:
 
 
 def _restore(
-    target: object, stored: Snapshot, selection: Selection, group: Group, *, strict: bool, copy: bool
+    target: object, stored: Snapshot, place: Place, selection: Selection, group: Group, *, strict: bool, copy: bool
 ) -> tuple[Any, RestoreReport]:
     def checked_match() -> Match:
-        matched = match(target, selection.of(for_rank(stored, group.rank)), selection.name_filter, copy=copy)
-        apply.check(matched, strict=strict)
+        selected = pretrained.select_for(target, for_rank(stored, group.rank), selection, place, strict=strict)
+        matched = match(target, selected, selection.name_filter, copy=copy)
+        try:
+            apply.check(matched, strict=strict)
+        except MismatchError as error:
+            if not matched.findings.restored and (advice := pretrained.advice(stored, selection)):
+                raise MismatchError(f"{error}\n{advice}") from None
+            raise
         selection.name_filter.warn_of_unused()
         return matched
 

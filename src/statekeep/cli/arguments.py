@@ -17,7 +17,7 @@ from statekeep.snapshot.selection import NameFilter, select
 from statekeep.storage.base import Path, Place, as_path
 from statekeep.storage.locating import locate
 
-Source = Annotated[str, typer.Argument(help="A checkpoint: a file, a folder, or an s3://, gs:// or az:// URL.")]
+Source = Annotated[str, typer.Argument(help="A checkpoint: a file, a folder, or an s3://, gs://, az:// or hf:// URL.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 KeyFile = Annotated[
     pathlib.Path | None,

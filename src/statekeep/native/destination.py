@@ -14,6 +14,9 @@ class Destination:
     compression: bool = False
     shard_size: int | None = None
 
+    def __post_init__(self) -> None:
+        self.place.check_writable()
+
     def create(self, place: Place | None = None) -> Writer:
         """Begin the checkpoint's file, or another that goes with it."""
         return (place or self.place).create(overwrite=self.overwrite, read_only=self.read_only)

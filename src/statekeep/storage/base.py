@@ -102,6 +102,9 @@ class Place(abc.ABC):
         permissions of the one that it replaces, which is `replaces` if that has another name.
         """
 
+    def check_writable(self) -> None:  # noqa: B027
+        """Raise a ValueError if this kind of place can only be read. It touches nothing."""
+
     def read_bytes(self, limit: int | None = None) -> bytes:
         while True:
             with contextlib.suppress(ReplacedError), self.open() as reader:  # Then read the new version.
