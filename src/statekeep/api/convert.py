@@ -15,6 +15,7 @@ from statekeep.formats import writing
 from statekeep.formats.base import Format
 from statekeep.formats.opening import open_snapshot
 from statekeep.native.destination import Destination
+from statekeep.native.manifest import with_inexact_types_noted
 from statekeep.snapshot import dtypes
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
@@ -114,6 +115,7 @@ def wait_for_saves(*places: Place) -> None:
 def write_stored(snapshot: Snapshot, row: Format, dest: Destination) -> Written:
     """Write a snapshot that was read from files, with the metadata that the format can hold."""
     snapshot = dataclasses.replace(snapshot, metadata=writing.storable_metadata(row, snapshot.metadata))
+    snapshot = with_inexact_types_noted(snapshot)
     if wants_folder(dest.place, row):
         save_folder(JointSave(Group(), dest), lambda: snapshot, background=False)
     else:

@@ -1,5 +1,6 @@
 """The manifest: what a checkpoint holds, and where."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
@@ -12,12 +13,13 @@ from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array, Piece, check_shape
 from statekeep.snapshot.boxes import Shape
 from statekeep.snapshot.dtypes import DType
-from statekeep.snapshot.tree import Snapshot
+from statekeep.snapshot.tree import Branch, Snapshot
 
 FORMAT_NAME = "statekeep"
 VERSION = 1
 
 _KINDS = frozenset({"numpy", "torch", "jax", "scalar", "bytes"})
+_INEXACT = "inexact"
 
 
 class ArrayRecord(msgspec.Struct, array_like=True, gc=False):
@@ -144,9 +146,19 @@ def to_snapshot(
         arrays.append(Array(dtype, record.shape, pieces(position, record.name, dtype, record.shape), record.kind))
     metadata = trees.to_containers(tree_json.decode(contents.metadata, (), where)) or {}
     tree = tree_json.decode(contents.tree, arrays, where)
+    exact = type(tree) is not Branch or _INEXACT not in tree.attrs
+    if not exact:
+        tree.attrs = {key: value for key, value in tree.attrs.items() if key != _INEXACT}
     return Snapshot(
-        tree, dict(metadata), contents.excluded, FORMAT_NAME, exact_types=True, source=where, checksummed=True
+        tree, dict(metadata), contents.excluded, FORMAT_NAME, exact_types=exact, source=where, checksummed=True
     )
+
+
+def with_inexact_types_noted(snapshot: Snapshot) -> Snapshot:
+    """For a copy of a file, so that it restores as that file does. An array in it may stand for a list, say."""
+    if snapshot.exact_types or type(tree := snapshot.tree) is not Branch:
+        return snapshot
+    return dataclasses.replace(snapshot, tree=Branch(tree.kind, tree.items, {**tree.attrs, _INEXACT: True}))
 
 
 def _dtype(record: ArrayRecord, where: str) -> DType:

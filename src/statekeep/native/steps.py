@@ -33,9 +33,9 @@ DEFAULT_TEMPLATE = "step_{step:08d}"
 
 
 def without_run(snapshot: Snapshot) -> Snapshot:
-    """The user's state alone, without a run's own counters and generators."""
+    """The user's state alone, without a run's own counters and generators. Outside a step, the key is the user's."""
     tree = snapshot.tree
-    if type(tree) is not Branch or RUN_KEY not in tree.items:
+    if snapshot.step is None or type(tree) is not Branch or RUN_KEY not in tree.items:
         return snapshot
     items = {key: node for key, node in tree.items.items() if key != RUN_KEY}
     return dataclasses.replace(snapshot, tree=tree.with_items(items))

@@ -16,6 +16,8 @@ def check(match: Match, *, strict: bool) -> None:
     """Raise if the match must not be applied. Nothing has changed yet."""
     if strict and not match.findings.all_fit:
         raise MismatchError(hints.explain(match))
+    if strict and match.findings.left_out and not match.findings.restored:
+        raise MismatchError(hints.explain_nothing_restored(match))
     if match.update and match.update.replaces and not match.copy:
         raise UnsupportedValueError(
             f"This {type(match.target).__name__} cannot be changed in place. "

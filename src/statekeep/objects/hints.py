@@ -1,12 +1,15 @@
-"""Explain a mismatch, and suggest the arguments under which the checkpoint would fit."""
+"""Explain a mismatch, with a way out that the call which was made really has."""
 
-import collections
-import re
-from collections.abc import Collection
-
-from statekeep.errors import listing
+from statekeep.errors import listing, printable
+from statekeep.objects import advice
+from statekeep.objects.advice import Swap, quoted
 from statekeep.objects.ledger import Findings
 from statekeep.objects.match import Match
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.origin import Origin
+
+_MOST_GLOBS = 6
 
 
 def misfits(found: Findings) -> list[list[tuple[str, str]]]:
@@ -22,71 +25,76 @@ def explain_for_run(match: Match) -> str:
     """A run has no `root`, and its `exclude` would leave the entries out of every later step too."""
     found = match.findings
     way_out = "To resume with what fits, pass strict=False to Run; the rest then starts afresh."
-    if found.missing and (swap := _prefix_swap(found.unused, found.missing)):
-        way_out = f"If entries were renamed, pass {_rename(*swap)} to Run. {way_out}"
-    rows = "\n".join(listing(table, 8) for table in misfits(found) if table)
-    return f"{match.snapshot.source} does not fit the run's state; no step was changed.\n{rows}\n{way_out}"
+    if not advice.fills_most(found):
+        way_out = (
+            "Build the state as it was when the step was saved, or give the run another folder. With strict=False, "
+            "most of the state would start afresh."
+        )
+    if swap := advice.find_swap(found):
+        way_out = f"If entries were renamed, pass {swap.as_rename} to Run. {way_out}"
+    return f"{match.snapshot.source} does not fit the run's state; no step was changed.\n{_rows(found)}\n{way_out}"
 
 
 def explain(match: Match) -> str:
-    found = match.findings
-    tables = misfits(found)
-    if found.missing and (swap := _prefix_swap(found.unused, found.missing)):
-        way_out = f"The names would fit with {_root_or_rename(*swap)}."
+    way_out = _by_other_names(match) or _by_leaving_out(match)
+    return f"{match.snapshot.source} does not fit the target; nothing was changed.\n{_rows(match.findings)}\n{way_out}"
+
+
+def explain_nothing_restored(match: Match) -> str:
+    """Every entry of the target was left out, by this call or by the save."""
+    found, snapshot = match.findings, match.snapshot
+    rows = listing([(name or "the target", "left out") for name in found.left_out], 8)
+    if not found.name_filter:
+        return f"{snapshot.source} was saved without all that the target holds; nothing was changed.\n{rows}"
+    stored = [snapshot.origin.earlier_name(name) for name in (*trees.leaves(snapshot.tree), *snapshot.excluded)]
+    example = f", such as {printable(stored[0])}" if stored else ""
+    return (
+        f"{snapshot.source} would put nothing into the target; nothing was changed.\n{rows}\n"
+        f"Check the filter's globs. They are matched with the stored names{example}, after root and before rename."
+    )
+
+
+def _rows(found: Findings) -> str:
+    return "\n".join(listing(table, 8) for table in misfits(found) if table)
+
+
+def _by_other_names(match: Match) -> str | None:
+    found, origin = match.findings, match.snapshot.origin
+    # Another root would change the names that the call's filter and its rename are written for.
+    if not found.name_filter and not origin.is_renamed_by_user and (swap := advice.find_swap(found, as_root=True)):
+        root, _, rest = _as_stored(swap, found, origin).old.rpartition("/")
+        arguments = f"root={quoted(f'{origin.root}/{root}' if origin.root else root)}"
+        needs_rename = swap.old.rpartition("/")[2] != swap.new
+        arguments += f", {swap._replace(old=rest).as_rename}" * needs_rename
+    elif swap := advice.find_swap(found):
+        needs_rename, arguments = True, _as_stored(swap, found, origin).as_rename
+        arguments += ", after the rules that rename has now" * origin.is_renamed_by_user
     else:
-        exclude = _exclude([name for table in tables for name, _ in table], found.restored)
-        way_out = f"To restore the rest, pass exclude={exclude}{'' if match.copy else ' or strict=False'}."
-    rows = "\n".join(listing(table, 8) for table in tables if table)
-    return f"{match.snapshot.source} does not fit the target; nothing was changed.\n{rows}\n{way_out}"
-
-
-def _prefix_swap(stored: Collection[str], missing: Collection[str]) -> tuple[str, str] | None:
-    """The old and the new prefix under which most of the missing names would be found.
-
-    Each missing name votes for every swap of one prefix for another that turns a stored name into it.
-    """
-    by_ending = collections.defaultdict(list)
-    for name in stored:
-        for cut in _cuts(name):
-            by_ending[name[cut:]].append(name[:cut])
-    sample = list(missing)[:: len(missing) // 200 + 1]
-    votes: collections.Counter[tuple[str, str]] = collections.Counter()
-    for name in sample:
-        votes.update((old, name[:cut]) for cut in _cuts(name) for old in by_ending.get(name[cut:], ())[:50])
-    best = max(votes, key=lambda pair: (votes[pair], -len(pair[0]) - len(pair[1])), default=None)
-    if best is None or votes[best] * 2 <= len(sample) or best[0] == best[1]:
         return None
-    return best
+    call = "restore, which takes " if match.copy and needs_rename else ""
+    return f"{'The' if swap.fixes_all else 'More of the'} names would fit with {call}{arguments}."
 
 
-def _root_or_rename(old: str, new: str) -> str:
-    root, slash, rest = old.rpartition("/")
-    if not slash or "/" in new:
-        return _rename(old, new)
-    return f'root="{root}"' + (f", {_rename(rest, new)}" if rest != new else "")
+def _as_stored(swap: Swap, found: Findings, origin: Origin) -> Swap:
+    """`rename` sees a wrapper's prefix, which the match has taken off."""
+    if origin.is_renamed_by_user:
+        return swap
+    name = next(name for name in found.unused if name.startswith(swap.old))
+    earlier, rest = origin.earlier_name(name), name.removeprefix(swap.old)
+    return swap._replace(old=earlier.removesuffix(rest)) if earlier.endswith(rest) else swap
 
 
-def _cuts(name: str) -> list[int]:
-    return [0, *(match.end() for match in re.finditer(r"[./]", name))]
-
-
-def _rename(old: str, new: str) -> str:
-    return f'rename={{r"^{re.escape(old)}": "{new}"}}'
-
-
-def _exclude(names: list[str], others: list[str]) -> str:
-    """Globs that match the names and none of the others, written as an argument."""
-    globs: list[str] = []
-    for name in names:
-        if any(glob.endswith("*") and name.startswith(glob[:-1]) for glob in globs):
-            continue
-        if len(globs) == 4:
-            return f"[{', '.join(map(_quoted, globs))}, ...]"
-        stems = (name[: at + 1] for at, char in enumerate(name) if char in "./")
-        free = [stem for stem in stems if not any(other.startswith(stem) for other in others)]
-        globs.append((free[0] if others else free[-1]) + "*" if free else name)
-    return _quoted(globs[0]) if len(globs) == 1 else f"[{', '.join(map(_quoted, globs))}]"
-
-
-def _quoted(text: str) -> str:
-    return '"' + text.replace("\n", "\\n") + '"'
+def _by_leaving_out(match: Match) -> str:
+    """That is no advice where it would leave out the weights that the call is for."""
+    found = match.findings
+    stored_arrays = {name for name, leaf in trees.leaves(match.snapshot.tree).items() if type(leaf) is Array}
+    check = "Check that this is the right checkpoint, and that the target is built as the saved one was."
+    if advice.may_be_renamed(found, stored_arrays):
+        return f"{check} If the same weights have other names, map them with restore's rename."
+    if not advice.fills_most(found):
+        return check
+    globs = [*found.name_filter.exclusions, *advice.exclusions(found, match.snapshot.origin)]
+    if len(globs) > _MOST_GLOBS and not match.copy:
+        return "To restore the rest, pass strict=False."
+    exclude = quoted(globs[0]) if len(globs) == 1 else f"[{', '.join(map(quoted, globs))}]"
+    return f"To restore the rest, pass exclude={exclude}{'' if match.copy else ' or strict=False'}."

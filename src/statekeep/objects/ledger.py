@@ -1,7 +1,7 @@
 """The running account of a match: what was found, and what is to be read."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from statekeep.adapters import table as adapters
@@ -9,6 +9,7 @@ from statekeep.adapters.base import ReadTarget
 from statekeep.objects import coercion
 from statekeep.objects.build import Builder
 from statekeep.objects.leeway import Leeway
+from statekeep.objects.updates import Update
 from statekeep.snapshot.arrays import Array, LivePiece
 from statekeep.snapshot.index import NameIndex, names_under
 from statekeep.snapshot.selection import NameFilter
@@ -23,6 +24,12 @@ class Findings:
     """The file's entries that nothing has taken, in order."""
     wanted: set[str] = dataclasses.field(default_factory=set)
     """The target's entries."""
+    arrays: list[str] = dataclasses.field(default_factory=list)
+    """Those of them that are arrays."""
+    left_out: list[str] = dataclasses.field(default_factory=list)
+    """Those that the file lacks on purpose."""
+    name_filter: NameFilter = dataclasses.field(default_factory=NameFilter)
+    """The one that the file's entries were chosen by."""
     restored: list[str] = dataclasses.field(default_factory=list)
     missing: list[str] = dataclasses.field(default_factory=list)
     unexpected: list[str] = dataclasses.field(default_factory=list)
@@ -31,6 +38,8 @@ class Findings:
     cast: list[str] = dataclasses.field(default_factory=list)
     sharded: list[str] = dataclasses.field(default_factory=list)
     """The arrays of which this process has only a part."""
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    """What to say, after the file's name, if the match is applied."""
 
     @property
     def all_fit(self) -> bool:
@@ -40,12 +49,16 @@ class Findings:
 class Ledger:
     """This is the `MatchContext` that adapters see, and that class says what the methods do."""
 
+    visit: Callable[[object, str], Update | None]
+    """Matches one item of a reported state. The walk sets it."""
+
     def __init__(self, snapshot: Snapshot, name_filter: NameFilter, leeway: Leeway) -> None:
         self.stored = NameIndex(snapshot, name_filter)
         self.exact_types = snapshot.exact_types
-        self.findings = Findings(unused=dict.fromkeys(self.stored.leaves))
+        self.findings = Findings(unused=dict.fromkeys(self.stored.leaves), name_filter=name_filter)
         self.leeway, self.keeps_what_fits = leeway, leeway.keeps_what_fits
-        self._builder = Builder(snapshot.source)
+        self._source, self._builder = snapshot.source, Builder(snapshot.source)
+        self._may_be_absent: set[str] = set()
         for name, finish in leeway.finishers.items():
             if name in self.stored:
                 self._builder.finishers[id(self.stored[name])] = finish
@@ -60,6 +73,7 @@ class Ledger:
 
     def note_array(self, name: str, value: object, identity: Hashable) -> None:
         self.findings.wanted.add(name)
+        self.findings.arrays.append(name)
         self._first_names.setdefault(identity, (name, value))
         if self.leeway.names:
             self._arrays[name] = value
@@ -85,9 +99,18 @@ class Ledger:
         self.findings.restored.append(name)
         self.findings.unused.pop(name, None)
 
+    def is_restored(self, name: str) -> bool:
+        return name in self.stored.leaves and name not in self.findings.unused and name not in self.findings.mismatched
+
+    def allow_missing(self, names: Iterable[str]) -> None:
+        self._may_be_absent.update(names)
+
     def note_missing(self, name: str) -> None:
-        if not self.stored.is_excluded(name):
-            self.findings.missing.append(name)
+        if name not in self._may_be_absent:
+            (self.findings.left_out if self.stored.is_excluded(name) else self.findings.missing).append(name)
+
+    def note_warning(self, text: str) -> None:
+        self.findings.warnings.append(text)
 
     def note_mismatch(self, name: str, reason: str) -> None:
         self.findings.mismatched[name] = reason
@@ -118,6 +141,13 @@ class Ledger:
         self._builder.allocate(node)
         return lambda: self._builder.make(node)
 
+    def plan_item(self, name: str, item: object) -> Callable[[], Any]:
+        update = self.visit(item, name)
+        return update.apply if update else lambda: item
+
+    def read_now(self, node: Node) -> Any:
+        return Builder(self._source).build(node)
+
     def close(self) -> Findings:
-        self.findings.unexpected = [name for name in self.findings.unused if not self.stored.is_excluded(name)]
+        self.findings.unexpected = [name for name in self.findings.unused if not self.stored.may_stay_unused(name)]
         return self.findings

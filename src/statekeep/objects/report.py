@@ -39,6 +39,8 @@ class RestoreReport:
 
 def report(match: Match) -> RestoreReport:
     """Call this once the match has been applied."""
+    for text in match.findings.warnings:
+        warn(f"{match.snapshot.source} {text}")
     on_meta = [prefix + name for prefix, names in match.meta_checks for name in names()]
     if on_meta:
         rows = listing([(name, "") for name in on_meta])

@@ -16,7 +16,7 @@ class NameIndex:
         self.leaves: dict[Any, Node] = trees.leaves(snapshot.tree)
         self.branches = dict(trees.branches(snapshot.tree))
         """Every branch by name, with those that only the slashes in a flat file's keys imply."""
-        self._name_filter = name_filter
+        self._name_filter, self._origin = name_filter, snapshot.origin
         self._excluded = set(snapshot.excluded)
         self._parents_of_excluded = {
             name[:at] for name in self._excluded for at, char in enumerate(name) if char == "/"
@@ -47,7 +47,24 @@ class NameIndex:
 
     def is_excluded(self, name: str) -> bool:
         """Whether this name was left out on purpose, when it was saved or now."""
-        if name in self._parents_of_excluded or (self._name_filter and not self._name_filter.selects(name)):
+        return self._is_listed(name) or (bool(self._name_filter) and self._is_filtered(name))
+
+    def may_stay_unused(self, name: str) -> bool:
+        """For an entry that the snapshot has. The filter chose it, and is not asked again under a name from `rename`.
+
+        The filter may have seen it with a wrapper's prefix, such as `module.`, which users need not write.
+        """
+        return self._is_listed(name) or (not self._origin.is_renamed_by_user and self._name_filter.excludes(name))
+
+    def _is_filtered(self, name: str) -> bool:
+        """`exclude` may also name a place that only the target has."""
+        name_filter, earlier = self._name_filter, self._origin.earlier_name(name)
+        if name_filter.excludes(name) or name_filter.excludes(earlier):
+            return True
+        return not name_filter.selects(earlier) and not name_filter.selects(name)
+
+    def _is_listed(self, name: str) -> bool:
+        if name in self._parents_of_excluded:
             return True
         while self._excluded and name:
             if name in self._excluded:

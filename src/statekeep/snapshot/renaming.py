@@ -56,8 +56,10 @@ def renamed(snapshot: Snapshot, rename: Callable[[str], str]) -> Snapshot:
             _insert(root, _moved(steps, new), node)
 
     visit(tree, "", ())
-    excluded = [rename(name) for name in snapshot.excluded]
-    return dataclasses.replace(snapshot, tree=rename_parameter_records(root, rename), excluded=excluded)
+    # A chosen entry may take the name of one that was left out.
+    excluded = [new for old in snapshot.excluded if origins.get(new := rename(old), old) == old]
+    tree = rename_parameter_records(root, rename)
+    return dataclasses.replace(snapshot, tree=tree, excluded=excluded, origin=snapshot.origin.after(origins))
 
 
 def _moved(path: _Path, name: str) -> _Path:

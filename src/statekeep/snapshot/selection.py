@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from statekeep.errors import MismatchError, printable, warn
 from statekeep.snapshot import tree as trees
+from statekeep.snapshot.origin import Origin
 from statekeep.snapshot.renaming import Rename, rename_parameter_records, renamed, renamer
 from statekeep.snapshot.tree import Branch, Node, Snapshot, key_name, prefix_of
 
@@ -27,9 +28,13 @@ class NameFilter:
     def __bool__(self) -> bool:
         return self._include is not None or bool(self._exclude)
 
+    @property
+    def exclusions(self) -> list[str]:
+        return [pattern for _, pattern in self._exclude]
+
     def narrowed_to(self, include: Iterable[str]) -> "NameFilter":
         """A filter that includes only these, with the same exclusions."""
-        return NameFilter(include, [pattern for _, pattern in self._exclude])
+        return NameFilter(include, self.exclusions)
 
     def selects(self, name: str) -> bool:
         included = self._include is None or self._matches(self._include, name)
@@ -69,9 +74,11 @@ def select(
     if name_filter:
         dropped: list[str] = []
         tree = _filtered(snapshot.tree, None, name_filter, dropped)
-        snapshot = dataclasses.replace(snapshot, tree=tree, excluded=snapshot.excluded + dropped)
+        origin = snapshot.origin if snapshot.origin.is_renamed_by_user else Origin(snapshot.origin.root)
+        snapshot = dataclasses.replace(snapshot, tree=tree, excluded=snapshot.excluded + dropped, origin=origin)
     if rename:
-        snapshot = renamed(snapshot, renamer(rename))
+        origin = dataclasses.replace(snapshot.origin, is_renamed_by_user=True)
+        snapshot = renamed(dataclasses.replace(snapshot, origin=origin), renamer(rename))
     return snapshot
 
 
@@ -134,7 +141,8 @@ def _rooted(snapshot: Snapshot, root: str) -> Snapshot:
         return name[len(root) + 1 :] if name.startswith(root + "/") else None
 
     excluded = [short for name in snapshot.excluded if (short := relative(name)) is not None]
-    return dataclasses.replace(snapshot, tree=rename_parameter_records(tree, relative), excluded=excluded)
+    tree = rename_parameter_records(tree, relative)
+    return dataclasses.replace(snapshot, tree=tree, excluded=excluded, origin=Origin(root))
 
 
 def _filtered(node: Node, name: str | None, name_filter: NameFilter, dropped: list[str]) -> Node:

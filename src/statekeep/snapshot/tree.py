@@ -10,6 +10,7 @@ import numpy as np
 
 from statekeep.errors import UnsupportedValueError, printable
 from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.origin import Origin
 from statekeep.snapshot.values import class_name, is_key, is_plain, untagged
 
 MAX_DEPTH = 100
@@ -64,6 +65,7 @@ class Snapshot:
     """Differs between any two saves of different states, where the format can tell."""
     step: int | None = None
     """Its number, if it is a step of a run."""
+    origin: Origin = dataclasses.field(default_factory=Origin)
     check: Callable[[], None] = lambda: None
     """Tests a checksum that covers the whole file, for a format that has no finer ones."""
     resources: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)

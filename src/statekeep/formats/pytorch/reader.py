@@ -15,6 +15,9 @@ from statekeep.snapshot.tree import Node, Snapshot
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 
+EXACT_TYPES = ".statekeep_exact_types"
+"""A member that marks a copy of a snapshot with `exact_types`. PyTorch ignores it."""
+
 
 def _folder(archive: zips.Archive) -> str | None:
     return next((name[:-8] for name in archive.members if name.partition("/")[2] == "data.pkl"), None)
@@ -28,7 +31,8 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Snapshot:
     if source.archive is not None:
-        return Snapshot(read_zip(source.archive), checksummed=source.archive.checksummed)
+        exact = f"{_folder(source.archive)}{EXACT_TYPES}" in source.archive.members
+        return Snapshot(read_zip(source.archive), exact_types=exact, checksummed=source.archive.checksummed)
     return Snapshot(Interpreter(source.name, tensors.RULES).tree(load_legacy(source.reader)))
 
 

@@ -12,6 +12,7 @@ from statekeep.formats.common.pickle.emitter import Emitter, named
 from statekeep.formats.common.pieces import c_strides
 from statekeep.formats.common.zips import ZipWriter
 from statekeep.formats.pytorch import tensors
+from statekeep.formats.pytorch.reader import EXACT_TYPES
 from statekeep.formats.pytorch.storages import STORAGES
 from statekeep.native.destination import Destination
 from statekeep.snapshot import dtypes
@@ -86,7 +87,7 @@ class _EspnetEmitter(_TorchEmitter):
 
 
 def write(snapshot: Snapshot, dest: Destination) -> None:
-    _write(snapshot.tree, dest, _TorchEmitter())
+    _write(snapshot.tree, dest, _TorchEmitter(), exact_types=snapshot.exact_types)
 
 
 def write_espnet(snapshot: Snapshot, dest: Destination) -> None:
@@ -96,7 +97,7 @@ def write_espnet(snapshot: Snapshot, dest: Destination) -> None:
     _write(tree, dest, _EspnetEmitter())
 
 
-def _write(tree: Node, dest: Destination, emitter: _TorchEmitter) -> None:
+def _write(tree: Node, dest: Destination, emitter: _TorchEmitter, *, exact_types: bool = False) -> None:
     emitter.emit(tree)
     refuse(dest, "torch", emitter.problems)
     with dest.create() as writer, ZipWriter(writer.stream, compress=False) as archive:
@@ -106,3 +107,5 @@ def _write(tree: Node, dest: Destination, emitter: _TorchEmitter) -> None:
         for key, array in enumerate(emitter.storages):
             archive.add(f"archive/data/{key}", array.nbytes, array.blocks())
         archive.add("archive/version", 2, [b"3\n"])
+        if exact_types:
+            archive.add(f"archive/{EXACT_TYPES}", 1, [b"1"])

@@ -1,0 +1,49 @@
+"""An optimizer as a branch of the state, and as something whose groups a run can put back."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from statekeep.adapters.base import WRAPPED_KEY, LiveBranch, Role, as_items
+from statekeep.adapters.torch.optimizer import kinds
+from statekeep.adapters.torch.optimizer.live import parameters_of
+from statekeep.adapters.torch.optimizer.match import OptimizerMatch
+from statekeep.adapters.training import TrainingObject
+
+
+def as_branch(optimizer: torch.optim.Optimizer) -> LiveBranch:
+    items, attrs = as_items(optimizer.state_dict())
+    match = functools.partial(OptimizerMatch, optimizer, items, is_wrapped=bool(attrs))
+    return LiveBranch(
+        "dict",
+        items,
+        Role.STATEFUL,
+        attrs={**attrs, **kinds.record_of(optimizer)},
+        load=lambda new, _: optimizer.load_state_dict(new[WRAPPED_KEY] if attrs else new),
+        owner=optimizer,
+        parameters=parameters_of(optimizer),
+        custom_match=match,
+    )
+
+
+class Groups(TrainingObject):
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def layout(self, weights: Sequence[Any]) -> list[list[int]]:
+        """Each group's parameters by their places among the weights, with -1 for any other."""
+        places = {id(weight): place for place, weight in enumerate(weights)}
+        return [[places.get(id(each), -1) for each in group["params"]] for group in self._optimizer.param_groups]
+
+    def take_layout(self, layout: list[list[int]], weights: Sequence[Any]) -> None:
+        groups = self._optimizer.param_groups
+        del groups[len(layout) :]
+        if all(0 <= place < len(weights) for group in layout for place in group):
+            groups += [dict(groups[0]) for _ in layout[len(groups) :]]
+            for group, places in zip(groups, layout, strict=True):
+                group["params"] = [weights[place] for place in places]
+        with_slots = set(filter(torch.is_tensor, self._optimizer.state))
+        for dropped in with_slots.difference(parameters_of(self._optimizer)):
+            del self._optimizer.state[dropped]

@@ -1,0 +1,101 @@
+"""Questions about a live optimizer, none of which changes it."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from statekeep.adapters.torch.optimizer import private
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def shape_of(parameter: torch.Tensor) -> tuple[int, ...] | None:
+    """None for a lazy module's parameter."""
+    return None if torch.nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
+
+
+def layers_of(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """The optimizer, the one that it wraps if it is such as Lookahead or SAM, and so on."""
+    layers = [optimizer]
+    for layer in layers:
+        for inner in vars(layer).values():
+            if isinstance(inner, torch.optim.Optimizer) and inner not in layers and _sizes(inner) == _sizes(layer):
+                layers.append(inner)
+                break
+    return layers
+
+
+def _sizes(optimizer: torch.optim.Optimizer) -> list[int]:
+    return [len(group["params"]) for group in optimizer.param_groups]
+
+
+def has_own_loader(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict
+
+
+def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return any(map(private.load_pre_hooks, layers_of(optimizer)))
+
+
+def is_standard(state: object, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether this part of its state dict has PyTorch's own layout, for just these parameters."""
+    if not isinstance(state, dict) or not isinstance(state.get("state"), dict):
+        return False
+    groups = state.get("param_groups")
+    return (
+        isinstance(groups, list)
+        and all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups)
+        and [len(group["params"]) for group in groups] == _sizes(optimizer)
+    )
+
+
+def standard_parts(
+    state: Mapping[Any, Any], optimizer: torch.optim.Optimizer, path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each such part with the keys that lead to it. A wrapper has its base optimizer's under a key of its own."""
+    if is_part := is_standard(state, optimizer):
+        yield path, state
+    for key, item in state.items():
+        if type(key) is str and isinstance(item, dict) and not (is_part and key == "state"):
+            yield from standard_parts(item, optimizer, (*path, key))
+
+
+def settings_filled_on_load(optimizer: torch.optim.Optimizer, given: Mapping[str, Any]) -> set[str]:
+    """The keys of a group that is loaded with only these. `__setstate__` adds the ones that older files lack."""
+    group = {**given, "params": []}
+    for layer in layers_of(optimizer):
+        with contextlib.suppress(Exception):  # If it cannot do without some key, it has added no more.
+            _stand_in(layer).__setstate__({"state": collections.defaultdict(dict), "param_groups": [group]})
+    return set(group)
+
+
+def after_load_hooks(optimizer: torch.optim.Optimizer, state: Any) -> Any:
+    """What its hooks make of a state dict. They are given a stand-in for the optimizer."""
+    for layer in layers_of(optimizer):
+        stand_in = _stand_in(layer)
+        for hook in private.load_pre_hooks(layer):
+            result = hook(stand_in, state)
+            state = state if result is None else result
+    return state
+
+
+def _stand_in(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """It shares the optimizer's tensors, and none of its plain containers."""
+    stand_in = object.__new__(type(optimizer))
+    vars(stand_in).update(_with_new_containers(vars(optimizer)))
+    return stand_in
+
+
+def _with_new_containers(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_with_new_containers, value))
+    if type(value) in (dict, collections.defaultdict, collections.OrderedDict):
+        new = value.copy()
+        new.update({key: _with_new_containers(item) for key, item in value.items()})
+        return new
+    return value
