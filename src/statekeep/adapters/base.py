@@ -12,7 +12,7 @@ from statekeep.adapters.loaders import Loader
 from statekeep.adapters.training import TrainingObject
 from statekeep.snapshot.arrays import Array, LivePiece
 from statekeep.snapshot.index import NameIndex
-from statekeep.snapshot.tree import Node
+from statekeep.snapshot.tree import Branch, Node
 from statekeep.snapshot.values import Tagged
 
 Items: TypeAlias = dict[Any, Any]
@@ -21,6 +21,10 @@ Attrs: TypeAlias = Mapping[str, Any]
 
 class Refused(Exception):
     """This value cannot be saved or filled. The text completes "The entry ... "."""
+
+
+class DoesNotFit(Exception):
+    """A stored entry cannot fill this value. The text says why."""
 
 
 class ReadTarget(NamedTuple):
@@ -55,6 +59,17 @@ class ArrayType(abc.ABC):
     @abc.abstractmethod
     def target(self, value: Any, *, copy: bool) -> ReadTarget:
         """With `copy`, the array is left alone and another like it is made."""
+
+    def has_parts(self, value: Any) -> bool:
+        """Whether it is a composite, as a sparse tensor is. The next two then stand in for `capture` and `target`."""
+        return False
+
+    def capture_node(self, value: Any) -> Array | Branch:
+        return self.capture(value)
+
+    def plan_parts(self, value: Any, name: str, context: "MatchContext", *, copy: bool) -> Callable[[], Any]:
+        """Call the result for the filled array or its copy. Raises `DoesNotFit` before anything is planned."""
+        raise NotImplementedError
 
     def is_on_host(self, value: Any) -> bool:
         """Whether its values can be read without waiting for a device."""
@@ -115,6 +130,18 @@ class MatchContext(Protocol):
     def mark_used(self, name: str | None) -> object:
         """Do not report the file's entries at and below this name as unexpected."""
 
+    def note_warning(self, text: str) -> None:
+        """Have this said, after the file's name, if the match is applied."""
+
+    def is_restored(self, name: str) -> bool:
+        """Whether the file's entry of this name has found a place in the target."""
+
+    def read_now(self, node: Node) -> Any:
+        """A stored node as new objects, for a trial. They are no part of the restore."""
+
+    def plan_item(self, name: str, item: object) -> Callable[[], Any]:
+        """Match one item of a reported state in the ordinary way. Call the result for the filled item."""
+
     def plan_read(self, name: str, array: Array, target: ReadTarget) -> None:
         """Have a stored array read into the target."""
 
@@ -148,6 +175,10 @@ class LiveBranch:
     """The items that take whatever the file has, in any shape."""
     must_be_equal: frozenset[str] = frozenset()
     """The items whose values the file must agree with."""
+    may_be_absent: frozenset[str] = frozenset()
+    """The names, within it, that a file may lack. Those entries keep their values."""
+    read_into_copies: frozenset[str] = frozenset()
+    """The items that must keep their values until `load`, which is handed filled copies of them."""
     has_fixed_keys: bool = False
     """Whether it takes no other names than it has, as a module does."""
     differs_by_rank: bool = False
@@ -157,6 +188,10 @@ class LiveBranch:
     """An optimizer's, in the order of its slots. Their names are saved with it."""
     custom_match: Callable[[MatchContext, str | None], CustomMatch] | None = None
     """In place of matching the items by name. It is given the branch's name."""
+    for_restore: Callable[[MatchContext, str | None], "LiveBranch"] | None = None
+    """Gives the branch to match in this one's place, where the items depend on the file. It is given the name too."""
+    for_save: Callable[[Sequence[Any]], "LiveBranch"] | None = None
+    """Gives the branch to save in this one's place, where the items depend on the state's stateful objects."""
     names_on_meta: Callable[[], list[str]] | None = None
     """The names, within a model, of the arrays that have no memory behind them."""
 

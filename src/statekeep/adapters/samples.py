@@ -11,6 +11,8 @@ from xxhash import xxh3_64
 
 from statekeep.adapters import table as adapters
 from statekeep.adapters.base import ArrayType, Refused
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.values import SCALARS
 
 _MOST_PARTS = 64
@@ -54,9 +56,14 @@ def _children(value: Any) -> Iterable[Any]:
 
 def _sample_of_array(array_type: ArrayType, value: object) -> bytes:
     try:
-        array = array_type.capture(value).local_part()
+        node = array_type.capture_node(value)
     except Refused:
         return b""
+    arrays = [node] if type(node) is Array else trees.arrays(node)
+    return b"".join(_windows_of(array.local_part()) for array in arrays)
+
+
+def _windows_of(array: Array) -> bytes:
     is_small = array.nbytes <= _WINDOWS * _WINDOW_BYTES
     starts = [0] if is_small else [(array.nbytes - _WINDOW_BYTES) * i // (_WINDOWS - 1) for i in range(_WINDOWS)]
     windows = [bytearray(array.nbytes if is_small else _WINDOW_BYTES) for _ in starts]

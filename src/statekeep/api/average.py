@@ -12,12 +12,12 @@ from statekeep.api import options
 from statekeep.api.convert import Written, wait_for_saves, write_stored
 from statekeep.api.reading import Selection
 from statekeep.api.save import check_free
-from statekeep.errors import MismatchError, listing
+from statekeep.errors import MismatchError, UnsupportedValueError, listing
 from statekeep.formats import writing
 from statekeep.formats.opening import open_snapshot
 from statekeep.native.destination import Destination
 from statekeep.runtime import buffers
-from statekeep.snapshot import dtypes
+from statekeep.snapshot import composites, dtypes, running
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array, Piece, block_ranges, read_by_boxes
 from statekeep.snapshot.boxes import Box
@@ -138,7 +138,13 @@ def _means(snapshots: list[Snapshot], weights: list[float]) -> dict[str, Array]:
 
 
 def _float_arrays(snapshot: Snapshot) -> dict[str, Array]:
-    leaves = trees.leaves(snapshot.tree)
+    """A metric's running values are no weights, and come from the last source."""
+    if found := composites.descriptions(snapshot.tree):
+        raise UnsupportedValueError(
+            f"{snapshot.source} holds tensors whose parts cannot be averaged; nothing was written.\n{listing(found)}\n"
+            "Pass root to take another part, or save them as dense tensors."
+        )
+    leaves = trees.leaves(running.dropped(snapshot.tree))
     return {name: leaf for name, leaf in leaves.items() if type(leaf) is Array and _is_averaged(leaf.dtype)}
 
 

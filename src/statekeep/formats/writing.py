@@ -1,13 +1,17 @@
 """Choose the format to write, and check the options against it."""
 
+import dataclasses
 from typing import Any
 
-from statekeep.errors import FormatError, UnsupportedValueError
+from statekeep.errors import FormatError, UnsupportedValueError, listing, warn
 from statekeep.formats import table
-from statekeep.formats.base import Format
+from statekeep.formats.base import Format, refuse
 from statekeep.native.destination import Destination
-from statekeep.snapshot.tree import Snapshot
+from statekeep.snapshot import composites, running
+from statekeep.snapshot.tree import Node, Snapshot
 from statekeep.storage.files import in_order_if_needed
+
+_MOST_INLINE = 16 << 20
 
 
 def choose_format(dest: Destination, name: str | None, *, joint: bool = False) -> Format:
@@ -63,4 +67,26 @@ def write(row: Format, snapshot: Snapshot, dest: Destination) -> None:
     """`row` is what `choose_format` gave for this destination."""
     writer = row.write_sharded if dest.shard_size else row.write
     assert writer is not None
-    in_order_if_needed(lambda: writer(snapshot, dest))
+    storable = dataclasses.replace(
+        snapshot,
+        tree=_own_tree(snapshot.tree, dest) if row is table.DEFAULT else _exported_tree(snapshot.tree, row, dest),
+    )
+    in_order_if_needed(lambda: writer(storable, dest))
+
+
+def _own_tree(tree: Node, dest: Destination) -> Node:
+    """A file that is just a model must hold no tensor that its `load_state_dict` would refuse."""
+    if not running.keys_in(tree) or not running.own_items(tree):
+        return tree
+    if running.nbytes_at_top(tree) <= _MOST_INLINE:
+        return running.changed_at_top(tree, running.inline)
+    warn(f'{dest.place} has no room for the running values of its metrics. To keep them, save {{"model": model}}.')
+    return running.dropped(tree)
+
+
+def _exported_tree(tree: Node, row: Format, dest: Destination) -> Node:
+    refuse(dest, row.name, composites.descriptions(tree))
+    if lone := running.lone_metrics(tree):
+        rows = listing([(name, "") for name in lone])
+        warn(f"{dest.place}: only the statekeep format holds a metric's running values. These are left out:\n{rows}")
+    return running.dropped(tree)

@@ -12,13 +12,14 @@ from statekeep.adapters import table as adapters
 from statekeep.adapters.base import CustomMatch, LiveBranch, Refused, Role
 from statekeep.adapters.registered import PerRank
 from statekeep.adapters.table import NOT_PLAIN
-from statekeep.errors import UnsupportedValueError
+from statekeep.errors import UnsupportedValueError, listing
 from statekeep.objects import updates
 from statekeep.objects.ledger import Findings, Ledger
 from statekeep.objects.leeway import NO_LEEWAY, Leeway
 from statekeep.objects.match_arrays import ArrayMatcher
 from statekeep.objects.updates import Update
 from statekeep.runtime.collector import gc_paused
+from statekeep.snapshot import running
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array, LivePiece
 from statekeep.snapshot.renaming import renamed
@@ -61,13 +62,26 @@ def _match_as_named(target: object, snapshot: Snapshot, name_filter: NameFilter,
     ledger = Ledger(snapshot, name_filter, leeway)
     arrays = ArrayMatcher(ledger)
     walk = _Walk(ledger, arrays)
+    ledger.visit = lambda item, name: walk.visit(item, name, _Mode(in_reported_state=True, takes_extra_entries=True))
     update = walk.visit(target, None, _Mode(copy=copy))
-    arrays.note_missing()
     for custom in walk.custom_matches:
         custom.match()
+    arrays.note_missing()
     if leeway.keeps_ties:
         arrays.share_with_new_entries()
-    return Match(target, snapshot, copy, ledger.close(), ledger.reads, update, walk.meta_checks)
+    findings = ledger.close()
+    _excuse_running_values(findings, snapshot)
+    return Match(target, snapshot, copy, findings, ledger.reads, update, walk.meta_checks)
+
+
+def _excuse_running_values(findings: Findings, snapshot: Snapshot) -> None:
+    """A model fits with or without them. Only a file of our own, which has an identity, is expected to have any."""
+    findings.unexpected = [name for name in findings.unexpected if not running.is_within(name)]
+    if absent := list(filter(running.is_within, findings.missing)):
+        findings.missing = [name for name in findings.missing if name not in absent]
+        if snapshot.identity or not findings.restored:
+            rows = listing([(name.removesuffix(running.KEY).rstrip("./") or "the target", "") for name in absent])
+            findings.warnings.append(f"holds no running values for these metrics, which keep their own:\n{rows}")
 
 
 class _Mode(NamedTuple):
@@ -173,6 +187,9 @@ class _Walk:
         return Update(new_value, True)
 
     def _branch(self, value: Any, live: LiveBranch, name: str | None, mode: _Mode) -> Update | None:
+        if live.for_restore is not None:
+            live = live.for_restore(self._ledger, name)
+        self._ledger.allow_missing(prefix_of(name) + key for key in live.may_be_absent)
         if live.role is Role.OPAQUE:
             return self._opaque(value, live, name)
         if live.custom_match is not None:
@@ -228,6 +245,8 @@ class _Walk:
                 return {}
             if key in live.any_shape:
                 update = self._take_whole(item, child, mode)
+            elif key in live.read_into_copies:
+                update = self.visit(item, child, mode._replace(copy=True))
             else:
                 update = self.visit(item, name if live.role is Role.PER_RANK else child, mode)
             if update is not None:

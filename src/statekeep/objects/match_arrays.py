@@ -6,18 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from statekeep.adapters.base import ArrayType
+from statekeep.adapters.base import ArrayType, DoesNotFit
 from statekeep.objects import updates
 from statekeep.objects.ledger import Ledger
 from statekeep.objects.updates import Update
-from statekeep.snapshot import dtypes, transfer
+from statekeep.snapshot import composites, dtypes, transfer
 from statekeep.snapshot.arrays import Array
-from statekeep.snapshot.tree import Node
+from statekeep.snapshot.tree import Branch, Node
+
+_ABSENT: Node = object()
 
 
 class _Matched(NamedTuple):
     name: str
-    stored: Array
+    stored: Node
     value: object
     update: Update | None
 
@@ -32,31 +34,38 @@ class ArrayMatcher:
     def match(self, array_type: ArrayType, value: Any, name: str, *, copy: bool) -> Update | None:
         ledger, identity = self._ledger, array_type.identity(value)
         ledger.note_array(name, value, identity)
-        if name not in ledger.stored.leaves:
+        stored = ledger.stored.leaves.get(name, _ABSENT)
+        if stored is _ABSENT and composites.description(branch := ledger.stored.branches.get(name or None)):
+            stored = branch
+        if stored is _ABSENT:
             self._not_in_file.append((identity, name))
             # An array that cannot be filled in place is replaced under all its tied names.
             is_replaced = copy or not array_type.fills_in_place(value)
             return Update(lambda: self._result(identity, value), False) if is_replaced else None
 
-        stored = ledger.stored.leaves[name]
         if (tied := self._matched.get(identity)) is not None:
-            if tied.stored is stored or (type(stored) is Array and transfer.same_bytes(tied.stored, stored)):
-                ledger.note_restored(name)
+            if _same_entry(tied.stored, stored):
+                ledger.findings.restored += ledger.mark_used(name)
                 return tied.update
             if not copy and array_type.fills_in_place(value):
                 ledger.note_mismatch(name, f"tied to {tied.name} in the target, and different from it in the file")
                 return None
 
-        target = array_type.target(value, copy=copy)
-        wanted = target.array
-        if type(stored) is not Array or stored.shape != wanted.shape or stored.dtype != wanted.dtype:
-            try:
-                stored = _fitted(stored, wanted, exact_types=ledger.exact_types)
-            except _DoesNotFit as reason:
-                ledger.note_mismatch(name, str(reason))
-                return None
-        ledger.plan_read(name, stored, target)
-        update = updates.finish_array(target)
+        try:
+            if array_type.has_parts(value):
+                update: Update | None = Update(
+                    functools.cache(array_type.plan_parts(value, name, ledger, copy=copy)), copy
+                )
+            else:
+                target = array_type.target(value, copy=copy)
+                wanted = target.array
+                if type(stored) is not Array or stored.shape != wanted.shape or stored.dtype != wanted.dtype:
+                    stored = _fitted(stored, wanted, exact_types=ledger.exact_types)
+                ledger.plan_read(name, stored, target)
+                update = updates.finish_array(target)
+        except DoesNotFit as reason:
+            ledger.note_mismatch(name, str(reason))
+            return None
         self._matched.setdefault(identity, _Matched(name, stored, value, update))
         return update
 
@@ -75,12 +84,19 @@ class ArrayMatcher:
         return update.apply() if update else value
 
 
-class _DoesNotFit(Exception):
-    """The text says why."""
+def _same_entry(first: Node, second: Node) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if type(first) is Branch:
+        same_keys = first.items.keys() == second.items.keys()
+        return same_keys and all(_same_entry(node, second.items[key]) for key, node in first.items.items())
+    return transfer.same_bytes(first, second) if type(first) is Array else bool(first == second)
 
 
 def _fitted(stored: Node, wanted: Array, *, exact_types: bool) -> Array:
     """A stored entry that differs from `wanted` in type, shape or dtype, as an array that can fill it."""
+    if found := composites.description(stored):
+        raise DoesNotFit(f"{found} in the file, an ordinary array of shape {wanted.shape} in the target")
     is_one_number = wanted.nbytes == wanted.dtype.itemsize
     if type(stored) is not Array:
         if is_one_number and type(stored) in (bool, int, float):
@@ -88,12 +104,12 @@ def _fitted(stored: Node, wanted: Array, *, exact_types: bool) -> Array:
                 values = np.full(wanted.shape, stored).astype(wanted.dtype)
             if dtypes.is_float(wanted.dtype) or values.item() == stored:
                 return Array.of(values)
-        raise _DoesNotFit(f"a plain value in the file, an array of shape {wanted.shape} in the target")
+        raise DoesNotFit(f"a plain value in the file, an array of shape {wanted.shape} in the target")
     # Some formats have no arrays without dimensions, and store them with shape (1,).
     if stored.shape != wanted.shape and not (is_one_number and not exact_types and stored.shape == (1,)):
-        raise _DoesNotFit(f"shape {stored.shape} in the file, {wanted.shape} in the target")
+        raise DoesNotFit(f"shape {stored.shape} in the file, {wanted.shape} in the target")
     if stored.dtype != wanted.dtype and not (dtypes.is_float(stored.dtype) and dtypes.is_float(wanted.dtype)):
-        raise _DoesNotFit(
+        raise DoesNotFit(
             f"dtype {dtypes.name_of(stored.dtype)} in the file, {dtypes.name_of(wanted.dtype)} in the target"
         )
     return stored if stored.shape == wanted.shape else Array(stored.dtype, wanted.shape, stored.pieces)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
+from statekeep.snapshot import composites
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Node, key_name, prefix_of
 from statekeep.snapshot.values import Tagged
@@ -43,7 +44,8 @@ def form_of(node: Node) -> Form:
         return Form(("optimizer", groups))
     children = {key_name(key): form_of(child) for key, child in node.items.items()}
     fields = tuple(children) if node.kind == "object" else ()
-    return Form((node.kind, fields, node.attrs.get("maxlen"), node.attrs.get("type")), children)
+    made_as = composites.description(node) or node.attrs.get("type")
+    return Form((node.kind, fields, node.attrs.get("maxlen"), made_as), children)
 
 
 def optimizer_groups(branch: Branch) -> list[list[str | None]] | None:

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from statekeep.adapters.base import Adapter, ArrayType, LiveBranch, ReadTarget, generator_branch
+from statekeep.adapters.base import Adapter, ArrayType, Attrs, LiveBranch, ReadTarget, generator_branch
 from statekeep.adapters.gradients import Gradients
 from statekeep.adapters.loaders import Loader
-from statekeep.adapters.torch import generators, gradients, loader, modules, optimizer, tensors
+from statekeep.adapters.torch import composites, generators, gradients, loader, modules, optimizer, schedulers, tensors
 from statekeep.adapters.training import TrainingObject
 from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.composites import DESCRIPTION
 from statekeep.snapshot.values import Tagged
 
 
@@ -21,7 +22,7 @@ class TorchAdapter(Adapter):
         if not isinstance(value, torch.Tensor):
             return None
         tensors.check_version()
-        return tensors.TENSOR
+        return composites.TENSOR
 
     def as_plain(self, value: Any) -> Tagged | None:
         if isinstance(value, torch.Size):
@@ -35,6 +36,8 @@ class TorchAdapter(Adapter):
             return modules.as_branch(value)
         if isinstance(value, torch.optim.Optimizer):
             return optimizer.as_branch(value)
+        if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+            return schedulers.as_branch(value)
         if isinstance(value, torch.Generator):
             return generator_branch({"state": value.get_state()}, lambda state: value.set_state(state["state"]))
         return None
@@ -50,6 +53,9 @@ class TorchAdapter(Adapter):
             return torch.Size(value.value) if value.tag == "torch.Size" else torch.device(value.value)
         except (RuntimeError, TypeError, AttributeError):  # A device that this build does not know, say.
             return None
+
+    def from_branch(self, state: Any, attrs: Attrs) -> Callable[[], Any] | None:
+        return (lambda: composites.from_branch(state, attrs)) if DESCRIPTION in attrs else None
 
     def as_loader(self, value: Any) -> Loader | None:
         return loader.as_loader(value)

@@ -1,62 +1,131 @@
 """PyTorch's modules, under the names that they would have with no wrapper around them."""
 
 import collections
+import dataclasses
+import functools
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from statekeep.adapters import containers
-from statekeep.adapters.base import Attrs, Items, LiveBranch, Role
-from statekeep.adapters.torch import private
+from statekeep.adapters.base import Attrs, Items, LiveBranch, MatchContext, Role
+from statekeep.adapters.registered import PerRank
+from statekeep.adapters.torch import bnb, load_hooks, private, tensors
+from statekeep.adapters.torch.metrics import values as metrics
+from statekeep.adapters.torch.module_names import Names
 from statekeep.adapters.torch.wrappers import without_wrappers
 from statekeep.adapters.training import TrainingObject
-
-_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+from statekeep.snapshot import running
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.tree import prefix_of
 
 
 def as_branch(module: torch.nn.Module) -> LiveBranch:
-    state = _state_dict(module)
-    children = list(module.named_modules(remove_duplicate=False))
-    parallel = [f"{name}.".lstrip(".") for name, child in children if isinstance(child, _PARALLEL)]
+    return ModelState(module).branch()
 
-    def saved_name(key: str) -> str:
-        for prefix in reversed(parallel):
-            if f"{key}.".startswith(prefix + "module."):
-                key = prefix + key[len(prefix + "module.") :]
-        return without_wrappers(key).rstrip(".")
 
-    keys = {saved_name(key): key for key in state}
-    # Quantization observers resize their buffers as they load.
-    observers = {name for name, child in children if type(child).__module__.startswith("torch.ao.quantization")}
+class ModelState:
+    """A module's state at one moment, and the way to give it another."""
 
-    def takes_any_shape(key: str) -> bool:
-        is_extra = key.endswith(private.EXTRA_STATE_SUFFIX)
-        return is_extra or key.rpartition(".")[0] in observers or torch.nn.parameter.is_lazy(state[key])
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module, self._state = module, _state_dict(module)
+        self.names = names = Names(module)
+        self._keys = {names.name(key): key for key in self._state}
+        self.items = {name: self._state[key] for name, key in self._keys.items()}
+        """The entries of its state dict."""
+        found = metrics.outermost(names.modules.items())
+        self._metrics = {f"{path}.{running.KEY}".lstrip("."): metric for path, metric in found.items()}
 
-    def load(items: Items, stored_attrs: Attrs) -> None:
-        new = collections.OrderedDict((keys[name], item) for name, item in items.items())
-        for key, item in new.items():
-            if item is not state[key] and torch.is_tensor(item) and not takes_any_shape(key):
-                _resize(state[key], item)
-        stored = stored_attrs.get("_metadata", {})
-        versions = {key: stored.get(saved_name(key), own) for key, own in private.module_versions(state).items()}
-        private.set_module_versions(new, versions)
-        module.load_state_dict(new)
+    def branch(self, only: Callable[[str], bool] | None = None) -> LiveBranch:
+        """With `only`, the other entries are neither saved nor restored."""
+        items = self.items if only is None else {name: item for name, item in self.items.items() if only(name)}
+        versions = containers.metadata_attrs(self._state).get("_metadata", {})
+        live = LiveBranch(
+            "ordered",
+            items,
+            Role.MODEL,
+            attrs={"_metadata": {self.names.name(key): row for key, row in versions.items()}},
+            load=functools.partial(self._load, load_hooks.Plan(), ()),
+            has_fixed_keys=True,
+            owner=self._module,
+            names_on_meta=lambda: _names_on_meta(self._module),
+        )
+        values = {name: PerRank(metrics.read(metric)) for name, metric in self._metrics.items()}
+        return dataclasses.replace(live, items=items | values, for_restore=functools.partial(self._for_restore, live))
 
-    versions = containers.metadata_attrs(state).get("_metadata", {})
-    return LiveBranch(
-        "ordered",
-        {name: state[key] for name, key in keys.items()},
-        Role.MODEL,
-        attrs={"_metadata": {saved_name(key): row for key, row in versions.items()}},
-        load=load,
-        any_shape=frozenset(name for name, key in keys.items() if takes_any_shape(key)),
-        has_fixed_keys=True,
-        owner=module,
-        names_on_meta=lambda: _names_on_meta(module),
-    )
+    @functools.cached_property
+    def _any_shape(self) -> frozenset[str]:
+        # Quantization observers resize their buffers as they load.
+        modules = self.names.modules.items()
+        observers = {path for path, child in modules if type(child).__module__.startswith("torch.ao.quantization")}
+        return frozenset(
+            name
+            for name, item in self.items.items()
+            if name.endswith(private.EXTRA_STATE_SUFFIX)
+            or name.rpartition(".")[0] in observers
+            or torch.nn.parameter.is_lazy(item)
+            or bnb.is_settings(name)
+        )
+
+    @functools.cached_property
+    def _quantized(self) -> list[bnb.Layer]:
+        return bnb.quantized_layers(self.names.modules.items(), self.items)
+
+    def _for_restore(self, live: LiveBranch, context: MatchContext, name: str | None) -> LiveBranch:
+        prefix, plan = prefix_of(name), load_hooks.Plan()
+        if (stored := context.stored.branches.get(name)) is not None:
+            left_out = {*(scale for layer in self._quantized for scale in layer.scales), *running.keys_in(stored)}
+            left_out.update(self.items.keys() - live.items.keys() - stored.items.keys())
+            plan = load_hooks.Planner(self.names, self.items, stored, prefix, context).plan(self._any_shape, left_out)
+        for layer in self._quantized:
+            if layer.weight in live.items and not layer.check(self.items, prefix, context):
+                plan.settled.update((layer.weight, *layer.scales))
+        for key in self._any_shape.intersection(live.items).difference(plan.settled):
+            if type(node := context.stored.leaves.get(prefix + key)) is Array and torch.is_tensor(self.items[key]):
+                plan.handed[key] = context.plan_build(prefix + key, tensors.as_torch(node), None)
+                plan.settled.add(key)
+        set_values = [metrics.plan(metric, prefix + key, context) for key, metric in self._metrics.items()]
+        return dataclasses.replace(
+            live,
+            items={key: item for key, item in live.items.items() if key not in plan.settled},
+            load=functools.partial(self._load, plan, set_values),
+            any_shape=self._any_shape,
+            read_into_copies=frozenset(plan.copied),
+        )
+
+    def _load(
+        self, plan: load_hooks.Plan, set_values: Sequence[Callable[[], None]], items: Items, stored_attrs: Attrs
+    ) -> None:
+        """An entry that is not among the items keeps its value."""
+        for name, item in items.items():
+            if item is not (own := self.items[name]) and torch.is_tensor(item) and name not in self._any_shape:
+                _resize(own, item)
+        for name in plan.to_allocate:
+            tensors.swap_in(self.items[name], torch.empty_like(self.items[name], device="cpu"))
+        entries = self.items | items | {name: make() for name, make in plan.handed.items()}
+        left_out = plan.withheld.union(*(layer.scales for layer in self._quantized))
+        state = collections.OrderedDict(
+            (self._keys.get(name) or self.names.key(name), entry)
+            for name, entry in entries.items()
+            if name not in left_out
+        )
+        private.set_module_versions(state, self._versions(stored_attrs.get("_metadata", {}), plan))
+        self._module.load_state_dict(state, **{} if plan.is_strict else {"strict": False})
+        for layer in self._quantized:
+            if layer.weight in items:
+                layer.take_scales(entries)
+        for set_value in set_values:
+            set_value()
+
+    def _versions(self, stored: Mapping[str, Any], plan: load_hooks.Plan) -> dict[str, Any]:
+        """Many formats have no place for versions. Entries that fit a module as they are count as of its own."""
+        versions = {}
+        for key, own in private.module_versions(self._state).items():
+            name = self.names.name(key)
+            versions[key] = stored.get(name, {} if name in plan.of_stored_version else own)
+        return versions
 
 
 def _resize(tensor: torch.Tensor, like: torch.Tensor) -> None:

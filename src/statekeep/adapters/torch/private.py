@@ -13,6 +13,9 @@ from statekeep.adapters.versions import PYTORCH
 WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """What `torch.compile`, activation checkpointing and FSDP1 call the module that they wrap."""
 
+CHILDREN_NOT_IN_KEYS = WRAPPER_CHILDREN[1:]
+"""Those that their wrappers already leave out of a state dict's keys."""
+
 EXTRA_STATE_SUFFIX = "_extra_state"
 """Ends the key under which a state dict has what `get_extra_state` gave."""
 
@@ -26,6 +29,17 @@ def set_module_versions(state_dict: Any, versions: dict[str, Any]) -> None:
     state_dict._metadata = versions
 
 
+def load_hooks(module: Any) -> tuple[list[Any], list[Any]]:
+    """What PyTorch calls to load this module, its own method included; and what it calls afterwards."""
+    before = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+    return [module._load_from_state_dict, *before], list(module._load_state_dict_post_hooks.values())
+
+
+def children(module: Any) -> dict[str, Any]:
+    """A child can be put here under any name, where `add_module` refuses that of an attribute."""
+    return module._modules  # type: ignore[no-any-return]
+
+
 def change_count(tensor: Any) -> int:
     """Goes up whenever the tensor is changed in place."""
     return tensor._version  # type: ignore[no-any-return]
@@ -34,6 +48,21 @@ def change_count(tensor: Any) -> int:
 def sparse_values(tensor: Any) -> Any:
     """A sparse tensor's values, without coalescing it."""
     return tensor._values()
+
+
+def sparse_indices(tensor: Any) -> Any:
+    return tensor._indices()
+
+
+def empty_quantized(shape: Any, dtype: Any, scale: Any, zero_point: Any, axis: int | None, device: Any) -> Any:
+    """With a scale for each channel along `axis`, or else one for all."""
+    import torch
+
+    if axis is None:
+        return torch._empty_affine_quantized(shape, scale=scale, zero_point=zero_point, dtype=dtype, device=device)
+    return torch._empty_per_channel_affine_quantized(
+        shape, scales=scale, zero_points=zero_point, axis=axis, dtype=dtype, device=device
+    )
 
 
 def local_shard(dtensor: Any) -> Any:
@@ -64,6 +93,10 @@ def scaler_stepped(record: Any, optimizer: Any) -> bool:
 
 def is_fsdp2(module: Any) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
+
+
+def is_fsdp(module: Any) -> bool:
+    return is_fsdp2(module) or WRAPPER_CHILDREN[2] in children(module)
 
 
 def unreduced_gradients(fsdp2_module: Any) -> Iterator[Any]:

@@ -16,8 +16,9 @@ from statekeep.snapshot import dtypes
 from statekeep.snapshot.arrays import Array, LivePiece
 from statekeep.snapshot.boxes import Box
 from statekeep.snapshot.dtypes import DType
+from statekeep.snapshot.tree import Node
 
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 def check_version() -> None:
@@ -30,8 +31,7 @@ def numpy_dtype(dtype: torch.dtype) -> DType:
     try:
         return dtypes.parse(str(dtype).removeprefix("torch."))
     except ValueError:
-        hint = "Save its int_repr(), scale and zero point" if ".q" in str(dtype) else "View it as integers"
-        raise Refused(f"is a {'quantized ' * ('.q' in str(dtype))}tensor of {dtype}. {hint}") from None
+        raise Refused(f"is a tensor of {dtype}. View it as integers") from None
 
 
 @functools.cache
@@ -68,7 +68,7 @@ def _box_in_mesh(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> B
 
 def _piece(tensor: torch.Tensor) -> LivePiece:
     box = None
-    if type(tensor) not in _ORDINARY:
+    if type(tensor) not in ORDINARY:
         if is_distributed(tensor):
             box, tensor = _local_box(tensor), local(tensor)
         elif torch.nn.parameter.is_lazy(tensor):
@@ -76,7 +76,7 @@ def _piece(tensor: torch.Tensor) -> LivePiece:
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Refused(f"is a {type(tensor).__name__}, which keeps its data its own way. Convert it first")
     if tensor.layout is not torch.strided or tensor.is_nested:
-        raise Refused(f"is a {'nested' if tensor.is_nested else 'sparse'} tensor. Save it dense, or as its parts")
+        raise Refused(f"is a {'nested' if tensor.is_nested else tensor.layout} tensor. Save it dense, or as its parts")
     dtype = numpy_dtype(tensor.dtype)
     if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
         if tensor.numel() and tensor.untyped_storage().nbytes() <= tensor.storage_offset():
@@ -87,12 +87,12 @@ def _piece(tensor: torch.Tensor) -> LivePiece:
     return RelayedPiece(tensor, dtype, box)
 
 
-class _Tensor(ArrayType):
+class DenseTensor(ArrayType):
     is_decided_by_class = True
 
     def identity(self, value: torch.Tensor) -> Hashable:
-        is_ordinary = type(value) in _ORDINARY and value.layout is torch.strided and not value.is_nested
-        if is_ordinary and (address := value.data_ptr()):
+        is_ordinary = type(value) in ORDINARY and value.layout is torch.strided and not value.is_nested
+        if is_ordinary and not value.is_quantized and (address := value.data_ptr()):
             return address, value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
         return id(value)
 
@@ -124,28 +124,36 @@ class _Tensor(ArrayType):
         if not copy and not value.is_meta:
             return _target(value, None, replaces=False)
         new = _empty_like(value)
-
-        def like_the_original() -> torch.Tensor:
-            if isinstance(value, torch.nn.Parameter):
-                return torch.nn.Parameter(new, value.requires_grad)
-            return new.detach().requires_grad_(value.requires_grad)
-
         if copy:
-            return _target(new, like_the_original, replaces=True)
+            return _target(new, lambda: with_role_of(value, new), replaces=True)
         with PYTORCH.needed_for("Filling a tensor on the meta device"):
-            swap_tensors: Any = torch.utils.swap_tensors
-
-        def swap_in() -> torch.Tensor:
-            if value.is_meta:  # A tied one has been swapped already.
-                made = like_the_original()
-                made.__dict__.update(value.__dict__)
-                swap_tensors(value, made)
-            return value
-
-        return _target(new, swap_in, replaces=False)
+            _ = torch.utils.swap_tensors
+        return _target(new, lambda: swap_in(value, new), replaces=False)
 
 
-TENSOR = _Tensor()
+TENSOR = DenseTensor()
+
+
+def with_role_of(original: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """The new values as a parameter, or as a tensor that needs gradients, if the original is one."""
+    if isinstance(original, torch.nn.Parameter):
+        return torch.nn.Parameter(new, original.requires_grad)
+    return new.detach().requires_grad_() if original.requires_grad else new
+
+
+def swap_in(on_meta: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    if on_meta.is_meta:  # A tied one has been swapped already.
+        made = with_role_of(on_meta, new)
+        made.__dict__ = {**vars(on_meta), **vars(made)}
+        swap_tensors: Any = torch.utils.swap_tensors
+        swap_tensors(on_meta, made)
+    return on_meta
+
+
+def as_torch(node: Node) -> Node:
+    """A stored array that comes back as a tensor, whatever it was saved from. Any other node is left as it is."""
+    is_foreign = type(node) is Array and node.kind not in ("torch", "bytes")
+    return Array(node.dtype, node.shape, node.pieces, "torch") if is_foreign else node
 
 
 def _target(tensor: torch.Tensor, finish: Callable[[], Any] | None, *, replaces: bool) -> ReadTarget:
@@ -154,7 +162,7 @@ def _target(tensor: torch.Tensor, finish: Callable[[], Any] | None, *, replaces:
 
 
 def _on_huge_pages(new: torch.Tensor) -> torch.Tensor:
-    if new.is_cpu and type(new) in _ORDINARY:
+    if new.is_cpu and type(new) in ORDINARY:
         buffers.prefer_huge_pages(new.data_ptr(), new.nbytes)
     return new
 

@@ -1,0 +1,1 @@
+"""The running values of torchmetrics' metrics, which their `state_dict` leaves out."""
