@@ -54,4 +54,5 @@ def _numbers(version: str) -> list[int]:
 PYTORCH = Framework("PyTorch", "torch", "2.6")
 JAX = Framework("JAX", "jax", "0.4.36")
 FLAX = Framework("Flax", "flax", "0.10.4")
+TRANSFORMERS = Framework("Transformers", "transformers", "5.27")
 LIGHTNING = Framework("Lightning", "lightning", "2.5")

@@ -5,6 +5,7 @@ import json
 
 from statekeep.errors import parsing
 from statekeep.formats.base import FolderSource
+from statekeep.native import file_sums
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.tree import Branch, Snapshot
 
@@ -14,6 +15,7 @@ _MODEL_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
     "adapter_model.safetensors",
+    "adapter_model.bin",
     "diffusion_pytorch_model.safetensors",
 )
 _TRAINER_STATE = "trainer_state.json"
@@ -39,10 +41,13 @@ def _read_trainer_folder(source: FolderSource, model_file: str) -> Snapshot:
                 parts[name.partition(".")[0]] = resources.enter_context(source.open_part(source.folder / name)).tree
         with parsing(str(path := source.folder / _TRAINER_STATE)):
             parts["trainer_state"] = trees.from_containers(json.loads(path.read_bytes()))
+        is_listed = source.verify and file_sums.LIST in source.names
         return Snapshot(
             Branch("dict", parts),
             model.metadata,
             format=model.format,
             exact_types=model.exact_types,
+            checksummed=is_listed,
+            check=(lambda: file_sums.check(source.folder)) if is_listed else model.check,
             resources=resources.pop_all(),
         )

@@ -34,6 +34,7 @@ def check_template(name: str) -> None:
 
 
 def lock_run(folder: Path) -> Lock:
+    folder.check_writable()
     if folders.is_checkpoint(folder, folder.names()):
         raise CheckpointError(
             f"{folder} is one checkpoint. Give the folder that holds a run's steps, or, if this is that folder, "

@@ -84,6 +84,8 @@ class LoaderFacts(msgspec.Struct):
     has_own_state: bool = False
     is_remade: bool = False
     """Whether the program is known to make another for the next loop."""
+    name: str | None = None
+    """Its name in the state, if it is there."""
 
 
 class Notes(msgspec.Struct):

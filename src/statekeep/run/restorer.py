@@ -92,6 +92,9 @@ class Restorer:
             if self._fit.is_renamed:
                 rename = renamer(self._settings.rename)
                 record.notes.switched = {rename(name): on for name, on in record.notes.switched.items()}
+                for facts, _ in record.loaders:
+                    if (name := facts.name) is not None:  # A pattern may be for the entry, or for those below it.
+                        facts.name = rename(name) if rename(name) != name else rename(f"{name}/").removesuffix("/")
             if group.rank == 0:
                 metadata.log_differences(stored.metadata, self._settings.metadata)
             return dataclasses.replace(resumed, cast=report.cast)

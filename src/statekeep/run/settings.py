@@ -15,23 +15,23 @@ from statekeep.storage.base import Path
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`Run` says what each means."""
+    """`Run` says what each means. A trainer has only the first three, which a drill needs to know."""
 
     folder: Path
-    every: int | timedelta | None
-    keep: Keep
-    resume: str | int | bool
-    name: str
-    background: bool
     signals: tuple[int, ...]
-    name_filter: NameFilter
-    compression: bool
-    link_unchanged: bool
-    group: object
-    writers: Iterable[int] | None
-    timeout: float | timedelta | None
-    on_nan: OnNan
-    on_save: Callable[[Step], object] | None
+    resume: str | int | bool
+    every: int | timedelta | None = None
+    keep: Keep = dataclasses.field(default_factory=Keep)
+    name: str = ""
+    background: bool = True
+    name_filter: NameFilter = dataclasses.field(default_factory=NameFilter)
+    compression: bool = False
+    link_unchanged: bool = False
+    group: object = None
+    writers: Iterable[int] | None = None
+    timeout: float | timedelta | None = None
+    on_nan: OnNan = "warn"
+    on_save: Callable[[Step], object] | None = None
     strict: bool = True
     rename: Rename = None
     start_from: Path | None = None

@@ -1,0 +1,100 @@
+"""Take a Trainer back to where a checkpoint was saved."""
+
+import os
+from typing import Any, NamedTuple
+
+from transformers import EarlyStoppingCallback, Trainer
+from transformers.trainer_callback import ExportableState
+
+from statekeep.errors import MismatchError, printable, warn
+from statekeep.integrations.transformers import private
+from statekeep.integrations.transformers.place import Batches, Place
+
+
+class Start(NamedTuple):
+    epoch: int
+    updates: int
+    """How many of that epoch's steps are done."""
+    has_steps_left: bool = True
+    """If not, what is left of the epoch is what the Trainer does at its end."""
+    is_last_epoch: bool = False
+
+
+def stateful_callbacks(trainer: Trainer) -> list[Any]:
+    return [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, ExportableState)]
+
+
+def layout_of(trainer: Trainer, batches: Batches) -> dict[str, int | None]:
+    args = trainer.args
+    return {
+        "number of processes": args.world_size,
+        "batch size": trainer.state.train_batch_size if args.auto_find_batch_size else args.train_batch_size,
+        "gradient accumulation": args.gradient_accumulation_steps,
+        "number of batches in an epoch": batches.length,
+    }
+
+
+class Resume:
+    """Making one reads this rank's place. A checkpoint of the stock Trainer has none."""
+
+    def __init__(self, trainer: Trainer, checkpoint: str, rank: int) -> None:
+        self._trainer, self.checkpoint = trainer, checkpoint
+        self._place = Place.read(checkpoint, rank) or Place.read(checkpoint, 0)
+        if not any(name.startswith("optimizer") for name in os.listdir(checkpoint)):
+            warn(f"{checkpoint} has no optimizer, as with save_only_model, so the resume is not exact.")
+
+    def find_start(self, batches: Batches, by_step_count: Start, epochs: int) -> Start:
+        """This also moves `batches` there. `by_step_count` is where the stock Trainer would start."""
+        trainer, place = self._trainer, self._place
+        self._put_back_callbacks()
+        is_over = trainer.state.global_step >= trainer.state.max_steps or _has_stopped_early(trainer)
+        if place is None or trainer.args.ignore_data_skip or not self._fits(place, batches):
+            epoch, updates = by_step_count[:2]
+            batches.go_to(epoch, updates * trainer.args.gradient_accumulation_steps)
+            return Start(max(epoch, epochs), 0) if is_over else by_step_count
+        try:
+            batches.position.load_state_dict(place.loader)
+        except MismatchError as error:
+            raise MismatchError(f"{error} With ignore_data_skip=True, the Trainer starts the epoch again.") from None
+        if place.has_steps_left and not is_over:
+            return Start(place.epoch, place.updates)
+        if place.epoch_has_ended:
+            return Start(max(place.epoch + 1, epochs * is_over), 0)
+        return Start(place.epoch, place.updates, has_steps_left=False, is_last_epoch=is_over)
+
+    def _fits(self, place: Place, batches: Batches) -> bool:
+        for what, now in layout_of(self._trainer, batches).items():
+            if (then := place.layout.get(what)) != now:
+                warn(
+                    f"The {what} was {printable(then)} when {self.checkpoint} was saved, and is now {now}. Training "
+                    "goes on from the same step, but some samples may be repeated and others left out."
+                )
+                return False
+        return True
+
+    def put_back(self) -> None:
+        """What the Trainer and its callbacks may have changed since they started again."""
+        trainer = self._trainer
+        private.load_generators(trainer, self.checkpoint)
+        self._put_back_callbacks()
+        trainer.control.should_save = False
+        if self._place is not None:
+            private.set_unlogged_loss(trainer, self._place.unlogged_loss, self._place.last_logged)
+
+    def _put_back_callbacks(self) -> None:
+        """Only what they have counted. Their arguments are the program's to change."""
+        stored = list(self._place.callbacks) if self._place else []
+        for callback in stateful_callbacks(self._trainer):
+            names = [name for name, _ in stored]
+            if (name := type(callback).__name__) in names:
+                for attribute, value in stored.pop(names.index(name))[1].items():
+                    setattr(callback, attribute, value)
+
+
+def _has_stopped_early(trainer: Trainer) -> bool:
+    """Any other callback that stops training may mean only to pause it, as one for a time limit does."""
+    return any(
+        isinstance(callback, EarlyStoppingCallback)
+        and callback.early_stopping_patience_counter >= max(1, callback.early_stopping_patience)
+        for callback in trainer.callback_handler.callbacks
+    )

@@ -1,0 +1,78 @@
+"""What `attach` refuses, what it leans on, and the example and the drill."""
+
+import os
+import sys
+
+import pytest
+import transformers
+from transformers import Trainer
+from transformers.integrations import MLflowCallback, WandbCallback
+from transformers.integrations.integration_utils import WandbLogModel
+
+import statekeep as sk
+from statekeep.integrations.transformers import attach, private
+from support import ROOT, trainers
+from support.command import run
+
+
+def test_this_transformers_has_every_hook():
+    assert private.missing_hooks() == []
+
+
+@pytest.mark.parametrize(("version", "advice"), [("4.57.0", "5.27 or later"), ("9.0.0", "no longer has: _run_epoch")])
+def test_a_version_that_lacks_a_hook_is_refused(version, advice, tmp_path, monkeypatch):
+    trainer = trainers.trainer(tmp_path, attached=False)
+    monkeypatch.delattr(Trainer, "_run_epoch")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
+    with pytest.raises(sk.CheckpointError, match=advice):
+        attach(trainer)
+
+
+@pytest.mark.parametrize(("switch", "reason"), [("is_deepspeed_enabled", "DeepSpeed"), ("is_fsdp_enabled", "sharded")])
+def test_what_cannot_be_served_is_refused_and_left_as_it_was(switch, reason, tmp_path):
+    trainer = trainers.trainer(tmp_path, attached=False)
+    assert getattr(trainer, switch) is False
+    setattr(trainer, switch, True)  # Neither runs on a CPU.
+    with pytest.raises(sk.CheckpointError, match=reason):
+        attach(trainer)
+    assert type(trainer) is Trainer
+
+
+def test_a_subclass_with_a_loop_of_its_own_is_refused(tmp_path):
+    class OwnLoop(Trainer):
+        def _inner_training_loop(self, **_):
+            pass
+
+    with pytest.raises(sk.CheckpointError, match="OwnLoop._inner_training_loop does not call super"):
+        trainers.trainer(tmp_path, cls=OwnLoop)
+
+
+def test_attaching_twice_gives_the_same_trainer(tmp_path):
+    trainer = trainers.trainer(tmp_path)
+    assert attach(trainer) is trainer
+    with pytest.raises(TypeError, match="not a GPT2LMHeadModel"):
+        attach(trainer.model)
+
+
+@pytest.mark.parametrize(
+    ("cls", "switch", "off", "on"),
+    [
+        (WandbCallback, "_log_model", WandbLogModel.FALSE, WandbLogModel.CHECKPOINT),
+        (MLflowCallback, "_log_artifacts", False, True),
+    ],
+)
+def test_a_logger_is_waited_for_only_if_it_uploads(cls, switch, off, on):
+    assert switch in cls.on_save.__code__.co_names
+    callback = cls.__new__(cls)
+    for value in (off, on):
+        setattr(callback, switch, value)
+        assert private.may_read_checkpoints(callback) == (value is on)
+    assert not private.may_read_checkpoints(transformers.ProgressCallback())
+
+
+def test_the_example_passes_a_drill_which_leaves_its_folder_empty(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = [sys.executable, ROOT / "examples" / "trainer_lora.py", "out"]
+    report = run("drill", "--json", "--steps", 4, "--stops", 1, "--", *command)
+    assert (report["ok"], len(report["stops"])) == (True, 1)
+    assert os.listdir(tmp_path / "out") == []
