@@ -1,4 +1,4 @@
-"""Give a value that a run restores the class that it was saved from: a named tuple, a dataclass or an enum.
+"""Give a value that a run restores the class that it was saved from: a named tuple, a dataclass or the like.
 
 The class is looked for among those that the program has defined. Nothing is imported, and no constructor is run.
 """
@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from statekeep.adapters.base import LiveBranch
+from statekeep.adapters.configs import pydantic
 from statekeep.snapshot.tree import KINDS
 
 
@@ -50,7 +51,9 @@ def _fields(cls: type) -> list[str] | None:
         return []
     if issubclass(cls, tuple):
         return list(cls._fields) if hasattr(cls, "_fields") else None
-    return [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else None
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    return pydantic.declared_fields(cls)
 
 
 def _description(cls: type) -> str:
@@ -79,6 +82,8 @@ def _member(cls: type[enum.Enum], value: Any) -> Any:
 def _instance(cls: type, fields: dict[str, Any]) -> Any:
     if issubclass(cls, tuple):
         return tuple.__new__(cls, fields.values())
+    if not dataclasses.is_dataclass(cls):
+        return pydantic.make(cls, fields, fields)
     instance: Any = object.__new__(cls)
     for name, value in fields.items():
         object.__setattr__(instance, name, value)

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from statekeep.adapters import numpy
+from statekeep.adapters import functions, numpy
 from statekeep.adapters.base import Adapter, ArrayType, Attrs, Items, LiveBranch, ReadTarget, Refused, Role
+from statekeep.adapters.stand_ins import with_stand_ins
 from statekeep.adapters.versions import FLAX, JAX
 from statekeep.errors import warn
 from statekeep.snapshot import dtypes
@@ -135,7 +136,13 @@ def _pytree_branch(value: Any) -> LiveBranch | None:
     if children and not children[0][0]:  # It is a leaf to JAX.
         return None
     items = {_child_key(path[0]): child for path, child in children}
-    return LiveBranch("object", items, rebuild=lambda new: structure.unflatten([new[key] for key in items]))
+    live = LiveBranch("object", items, rebuild=lambda new: structure.unflatten([new[key] for key in items]))
+    return with_stand_ins(live, _function_branch)
+
+
+def _function_branch(value: Any) -> LiveBranch | None:
+    """A callable that is a pytree itself, as a layer is, is taken apart as one."""
+    return functions.as_branch(value) if callable(value) and jax.tree_util.all_leaves([value]) else None
 
 
 def _child_key(step: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Python's own random generators, and the plain values that need a tag."""
+"""Python's own random generators, the plain values that need a tag, and objects that need no framework."""
 
 import contextlib
 import enum
@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from statekeep.adapters.base import Adapter, LiveBranch, generator_branch
+from statekeep.adapters.configs import omegaconf, pydantic
 from statekeep.adapters.generators import GlobalGenerator
+from statekeep.adapters.stand_ins import StandIn
 from statekeep.snapshot.values import Tagged, class_name, is_key
 
 
@@ -63,4 +65,6 @@ class PythonAdapter(Adapter):
     def as_branch(self, value: Any) -> LiveBranch | None:
         if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
             return generator_branch(_state(value), lambda state: _set_state(value, state))
-        return None
+        if isinstance(value, StandIn):
+            return value.branch
+        return omegaconf.as_branch(value) or pydantic.as_branch(value)

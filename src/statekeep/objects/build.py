@@ -9,7 +9,7 @@ from statekeep.adapters.base import WRAPPED_ATTRS, WRAPPED_KEY, Adapter, ReadTar
 from statekeep.adapters.registered import PerRank
 from statekeep.errors import CheckpointError
 from statekeep.runtime.collector import gc_paused
-from statekeep.snapshot import transfer
+from statekeep.snapshot import running, transfer
 from statekeep.snapshot.arrays import Array, LivePiece
 from statekeep.snapshot.tree import Branch, Node
 from statekeep.snapshot.values import Tagged, untagged
@@ -98,7 +98,7 @@ class Builder:
     def _children(self, branch: Branch) -> dict[Any, Node]:
         if branch.kind == "ranks" and self._rank is not None:
             return {key: child for key, child in branch.items.items() if key == self._rank}
-        return branch.items
+        return running.own_items(branch)
 
     def _plain(self, value: Any) -> Any:
         made = self._from_tagged(value) if type(value) is Tagged else None

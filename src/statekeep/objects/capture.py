@@ -31,7 +31,7 @@ class Walked(NamedTuple):
 
 def walk(state: object, name_filter: NameFilter, rank: int | None = None) -> Walked:
     """With a `rank`, generators and loaders are stored per rank, as `PerRank` always is."""
-    walker = _Walk(name_filter, rank)
+    walker = _Walk(state, name_filter, rank)
     with gc_paused():
         tree = walker.visit(state, None)
         walker.record_parameter_names()
@@ -54,22 +54,22 @@ def capture(state: object, name_filter: NameFilter, rank: int | None = None) -> 
 
 def stateful_objects(state: object) -> list[Any]:
     """The models, optimizers and other stateful objects in a state."""
-    walker = _WalkOverBranches(NameFilter(), None)
+    walker = _WalkOverBranches(state, NameFilter(), None)
     with gc_paused():
         walker.visit(state, None)
     return [live.owner for live in walker.live.values() if live.owner is not None]
 
 
 class _Captured(msgspec.Struct):
-    array: Array
+    array: Node
     first_name: str | None
     value: object
     """Held, so that no other array can get its address, and with that its identity."""
 
 
 class _Walk:
-    def __init__(self, name_filter: NameFilter, rank: int | None) -> None:
-        self._name_filter, self._rank = name_filter, rank
+    def __init__(self, state: object, name_filter: NameFilter, rank: int | None) -> None:
+        self._state, self._name_filter, self._rank = state, name_filter, rank
         self._limits = Limits()
         self._arrays: dict[Hashable, _Captured] = {}
         self._is_in_per_rank_state = False
@@ -106,10 +106,11 @@ class _Walk:
     def _array(self, array_type: ArrayType, value: object, name: str | None) -> Node:
         identity = array_type.identity(value)
         if (known := self._arrays.get(identity)) is None:
-            known = self._arrays[identity] = _Captured(array_type.capture(value), name, value)
+            known = self._arrays[identity] = _Captured(array_type.capture_node(value), name, value)
         return known.array
 
     def _branch(self, value: object, live: LiveBranch, name: str | None) -> Branch:
+        live = self._as_saved(live)
         self._limits.enter(value, len(live.items), name)
         prefix, items = prefix_of(name), {}
         try:
@@ -125,6 +126,9 @@ class _Walk:
         branch = Branch(live.kind, items, live.attrs)
         self.live[branch] = live
         return branch
+
+    def _as_saved(self, live: LiveBranch) -> LiveBranch:
+        return live if live.for_save is None else live.for_save(stateful_objects(self._state))
 
     def _per_rank(self, value: object, name: str | None, attrs: Attrs | None) -> Node:
         if self._is_in_per_rank_state:
@@ -155,3 +159,6 @@ class _WalkOverBranches(_Walk):
 
     def _array(self, array_type: ArrayType, value: object, name: str | None) -> Node:
         return None
+
+    def _as_saved(self, live: LiveBranch) -> LiveBranch:
+        return live

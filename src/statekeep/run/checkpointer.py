@@ -3,7 +3,7 @@
 They know nothing of training loops. `Run` and the integrations decide when to call them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, cast
 
 from statekeep.api.background import Write, queue_for
@@ -12,7 +12,7 @@ from statekeep.api.save import save
 from statekeep.distributed.group import Group
 from statekeep.native.manifest import FORMAT_NAME
 from statekeep.objects.build import Builder
-from statekeep.snapshot.tree import Snapshot
+from statekeep.snapshot.tree import Branch, Snapshot
 from statekeep.storage.base import as_path
 from statekeep.storage.locating import Location, locate
 
@@ -52,13 +52,21 @@ class FileCheckpointer(Checkpointer):
         self._write = cast("Write | None", write)
 
     def load(
-        self, path: Location, *, device: object = None, find_class: Callable[[str], type | None] | None = None
+        self,
+        path: Location,
+        *,
+        keys: Collection[str] | None = None,
+        device: object = None,
+        find_class: Callable[[str], type | None] | None = None,
     ) -> Any:
-        """`find_class` is as for `Builder`."""
+        """With `keys`, only those of the top-level keys are read. `find_class` is as for `Builder`."""
 
         def build(stored: Snapshot) -> Any:
             stored.check()
-            return Builder(stored.source, device=device, find_class=find_class).build(stored.tree)
+            tree = stored.tree
+            if keys is not None and type(tree) is Branch:
+                tree = tree.with_items({key: node for key, node in tree.items.items() if key in keys})
+            return Builder(stored.source, device=device, find_class=find_class).build(tree)
 
         self.wait()
         place = locate(path)

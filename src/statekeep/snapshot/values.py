@@ -54,5 +54,16 @@ def untagged(value: Any) -> Any:
     return value
 
 
+def is_same(a: Any, b: Any) -> bool:
+    """Whether two values are one object, or are equal plain values or standard containers of the same types."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if type(a) is dict:
+        return a.keys() == b.keys() and all(is_same(item, b[key]) for key, item in a.items())
+    if type(a) in (list, tuple):
+        return len(a) == len(b) and all(map(is_same, a, b))
+    return is_plain(a) and bool(a == b)
+
+
 def class_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"

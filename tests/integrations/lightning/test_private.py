@@ -16,7 +16,7 @@ class Net(lightning.LightningModule):
 
 def test_an_old_checkpoint_is_migrated():
     old = {"pytorch-lightning_version": "1.5.0", "global_step": 3, "epoch": 1}
-    assert "fit_loop" in private.migrate(old, "old.ckpt")["loops"]
+    assert "fit_loop" in private.migrate(Net, old, "old.ckpt")["loops"]
 
 
 def test_a_module_is_made_from_its_hyperparameters_and_filled():

@@ -5,7 +5,8 @@ import pathlib
 import pytest
 
 import statekeep as sk
-from support import assert_same, module
+from support import ROOT, assert_same, module
+from support.servers import torchrun
 
 torch, lightning = module("torch"), module("lightning")
 from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
@@ -99,3 +100,8 @@ def test_a_file_cannot_choose_just_any_class(tmp_path):
         tmp_path / "edited",
     )
     assert load_from_checkpoint(Net, tmp_path / "edited").hparams.where.endswith(".PosixPath")
+
+
+def test_under_ddp_every_rank_finds_the_file_and_a_resume_is_bit_identical(tmp_path):
+    torchrun(2, ROOT / "tests" / "support" / "lightning_ranks.py", tmp_path)
+    assert sorted(path.name for path in tmp_path.glob("rank*")) == ["rank0", "rank1"]

@@ -3,15 +3,14 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
 
 from statekeep.adapters import table as adapters
-from statekeep.adapters.versions import LIGHTNING
 from statekeep.distributed.transports.torch import default_group
 from statekeep.errors import warn
+from statekeep.integrations.lightning import packages
 
 
-class Generators(Callback):
+class Generators(packages.Callback):
     """A callback that saves the global random generators with each checkpoint, so that a resume is exact.
 
     A resumed Lightning run may skip or repeat a validation. So the numbers that are drawn between two training
@@ -55,8 +54,8 @@ class Generators(Callback):
         return {"ranks": states}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if LIGHTNING.is_too_old:
-            warn(LIGHTNING.advice("An exact resume in mid-epoch"))
+        if (framework := packages.framework_of(packages.INSTALLED[0])).is_too_old:
+            warn(framework.advice("An exact resume in mid-epoch"))
         group = default_group()
         rank = 0 if group is None else group.rank()
         self._after_last_batch = state_dict["ranks"][rank] if rank < len(state_dict["ranks"]) else None

@@ -4,18 +4,26 @@ import os
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins.io import CheckpointIO as LightningCheckpointIO
 
+from statekeep.errors import UnsupportedValueError
+from statekeep.integrations.lightning import hyperparameters, packages, private, readers, rebuilding
 from statekeep.run.checkpointer import FileCheckpointer
+from statekeep.run.history import log
+
+_STOCK_CLI = (
+    "statekeep: Lightning's own LightningCLI gives --ckpt_path to torch.load, which cannot read these checkpoints. "
+    "Import LightningCLI from statekeep.integrations.lightning.cli, or from .pl_cli for pytorch_lightning."
+)
 
 
-class CheckpointIO(LightningCheckpointIO):
+class CheckpointIO(packages.CheckpointIO):
     """Writes Lightning's checkpoints in the statekeep format, and reads both those and its older PyTorch ones.
 
     `ModelCheckpoint` and `ckpt_path=` work as before. Lightning calls the methods; only `wait` is for you.
 
     Args:
-        background: Write each checkpoint from a copy, while training goes on.
+        background: Write `ModelCheckpoint`'s periodic checkpoints from a copy, while training goes on. Any other save
+            is durable when it returns.
         compression: Compress the checkpoints, losslessly.
 
     Example:
@@ -29,13 +37,13 @@ class CheckpointIO(LightningCheckpointIO):
 
     def __init__(self, *, background: bool = True, compression: bool = False) -> None:
         self._checkpointer = FileCheckpointer(background=background, compression=compression)
-        self._training_has_ended = False
-        self._last_step: object = None
+        self._background = background
+        self._has_saved = False
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any = None
     ) -> None:
-        """Save a checkpoint. After `teardown`, and until training moves again, it is durable when this returns.
+        """Save a checkpoint. It is durable when this returns, unless whoever may read it can be made to wait.
 
         Args:
             checkpoint: What Lightning wants saved.
@@ -49,9 +57,18 @@ class CheckpointIO(LightningCheckpointIO):
         """
         if storage_options is not None:
             raise TypeError("statekeep takes no storage_options. Use the store's environment variables.")
-        self._training_has_ended &= self._last_step in (None, checkpoint.get("global_step"))
-        self._last_step = checkpoint.get("global_step")
-        self._checkpointer.save(checkpoint, path, wait=self._training_has_ended)
+        if not self._has_saved and private.is_under_cli_that_reads_checkpoints(self):
+            log.warning(_STOCK_CLI)
+        self._has_saved = True
+        save = private.model_checkpoint_save(self) if self._background else None
+        is_deferred = save is not None and not readers.is_read_at_once(save)
+        if save is not None and is_deferred:
+            readers.Guard.attach(save.trainer, self._checkpointer)
+        try:
+            self._checkpointer.save(hyperparameters.to_stored(checkpoint), path, wait=not is_deferred)
+        except UnsupportedValueError as error:  # The plug-in has no `exclude`.
+            advice = str(error).replace("leave it out with exclude", "remove it in on_save_checkpoint")
+            raise UnsupportedValueError(f"{path}: {advice}") from None
 
     def load_checkpoint(
         self, path: str | os.PathLike[str], map_location: Any = None, weights_only: bool | None = None
@@ -69,7 +86,8 @@ class CheckpointIO(LightningCheckpointIO):
         """
         if not (map_location is None or isinstance(map_location, str | int | torch.device)):
             raise TypeError("map_location must be a device.")
-        return self._checkpointer.load(path, device=map_location)  # type: ignore[no-any-return]
+        checkpoint: dict[str, Any] = rebuilding.from_stored(self._checkpointer.load(path, device=map_location))
+        return checkpoint
 
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Remove a checkpoint, but only once the one that displaces it is durable.
@@ -89,5 +107,10 @@ class CheckpointIO(LightningCheckpointIO):
 
     def teardown(self) -> None:
         """Wait for the last checkpoint. Lightning calls this when training ends."""
-        self._training_has_ended, self._last_step = True, None
-        self.wait()
+        trainer = private.trainer_tearing_down(self)
+        try:
+            self.wait()
+        finally:
+            # Only rank 0 writes, and any rank may go on to read.
+            if self._background and trainer is not None and trainer.state.fn == "fit" and not trainer.interrupted:
+                trainer.strategy.barrier()

@@ -1,0 +1,1 @@
+"""Configs, which are stored as inert data and come back through the target."""

@@ -1,0 +1,86 @@
+"""A function in a pytree class is stored as its name, and comes from the template."""
+
+import dataclasses
+import functools
+
+import pytest
+
+import statekeep as sk
+from support import module
+from support.relaunching import assert_resumes_exactly
+
+jax, eqx, optax = module("jax"), module("equinox"), module("optax")
+
+
+class Net(eqx.Module):
+    layers: list
+    heads: dict
+
+    def __init__(self, seed, slope=0.1):
+        key = jax.random.key(seed)
+        leaky = functools.partial(jax.nn.leaky_relu, negative_slope=slope)
+        self.layers = [eqx.nn.MLP(2, 2, 2, 1, key=key), jax.nn.relu, leaky, lambda x: x, eqx.nn.Lambda(jax.numpy.tanh)]
+        self.heads = {"z": (jax.jit(jax.nn.gelu), jax.random.normal(key, (2,))), "a": seed}
+
+    def __call__(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return self.heads["z"][0](x) @ self.heads["z"][1]
+
+
+def arrays(tree):
+    return [leaf.tolist() for leaf in jax.tree.leaves(eqx.filter(tree, eqx.is_array))]
+
+
+def test_the_arrays_come_from_the_file_and_the_functions_from_the_template(tmp_path):
+    model, template = Net(0, slope=0.5), Net(1)
+    sk.save(model, tmp_path / "a")
+    for like in (template, eqx.filter_eval_shape(Net, 1)):
+        made = sk.load(tmp_path / "a", like=like)
+        assert (arrays(made), made.heads["a"], made.layers[2].keywords) == (arrays(model), 0, {"negative_slope": 0.5})
+        assert made.layers[3] is like.layers[3]
+    assert arrays(template) == arrays(Net(1))
+    state = {"model": template}
+    sk.restore(state, tmp_path / "a", rename={"^": "model/"})
+    assert arrays(state["model"]) == arrays(model)
+    assert sk.load(tmp_path / "a")["layers"][1] == "relu"
+
+
+def test_another_function_is_a_mismatch(tmp_path):
+    sk.save(eqx.nn.Lambda(jax.nn.relu), tmp_path / "a")
+    with pytest.raises(sk.MismatchError, match="relu in the file, tanh in the target"):
+        sk.load(tmp_path / "a", like=eqx.nn.Lambda(jax.numpy.tanh))
+
+
+def test_a_step_that_left_the_functions_out_still_loads(tmp_path):
+    model, template = (eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(seed)) for seed in (0, 1))
+    sk.save(model, tmp_path / "a", exclude="*activation")
+    assert eqx.tree_equal(sk.load(tmp_path / "a", like=template), model)
+
+
+@dataclasses.dataclass
+class NoPytree:
+    function: object
+
+
+@pytest.mark.parametrize("state", [{"f": jax.nn.relu}, [functools.partial(print)], NoPytree(print)])
+def test_elsewhere_a_function_stays_refused(state, tmp_path):
+    with pytest.raises(sk.UnsupportedValueError):
+        sk.save(state, tmp_path / "a")
+
+
+def test_a_run_resumes(tmp_path):
+    optimizer = optax.adam(0.1)
+
+    def program(folder, tick):
+        model = Net(0)
+        state = {"model": model, "optimizer": optimizer.init(eqx.filter(model, eqx.is_array))}
+        with sk.Run(folder, state, every=1) as run:
+            for step in run.batches(range(4)):
+                tick()
+                gradients = eqx.filter_grad(lambda net, x: net(x) ** 2)(state["model"], jax.numpy.ones(2) + step)
+                updates, state["optimizer"] = optimizer.update(gradients, state["optimizer"])
+                state["model"] = eqx.apply_updates(state["model"], updates)
+        return arrays(state)
+
+    assert_resumes_exactly(program, tmp_path, 2)
