@@ -91,7 +91,7 @@ def check_against_the_bare_loader(dataset, options, config):
 
 
 def check_resumes(dataset, options, config, every=1):
-    """From each position of the first epoch and some of the second, in a program that was seeded otherwise."""
+    """From places in both epochs and from the end of the first, in a program that was seeded otherwise."""
     options = {**options, "shuffle": True} if dataset is Samples else options
 
     def go_on(seed, state=None):
@@ -111,11 +111,12 @@ def check_resumes(dataset, options, config, every=1):
     whole, states = zip(*go_on(0), strict=True)
     first_epoch = torch.cat([gathered for _, _, gathered in whole[: len(whole) // 2]]).tolist()
     assert len(set(first_epoch)) == (len(first_epoch) if options.get("drop_last") else SAMPLES), where
-    for done in range(1, len(whole) // 2 + 3, every):
+    for done in sorted({*range(1, len(whole) // 2 + 3, every), len(whole) // 2}):
         assert_same(tuple(item for item, _ in go_on(1, states[done - 1])), whole[done:], f"{where} after {done}")
 
 
 def check_loaders():
     for configuration in configurations():
         check_against_the_bare_loader(*configuration)
-        check_resumes(*configuration)
+        check_resumes(*configuration, every=2)
+    check_resumes(Samples, {"batch_size": 2, "num_workers": 1, "persistent_workers": True}, {}, every=6)

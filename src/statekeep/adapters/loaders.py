@@ -30,6 +30,8 @@ class Loader:
     """How many this object holds to its source, between passes."""
     fresh_state: bytes | None = None
     """Its dataset's state before any was loaded or tried. A dataset may not report it again until it is read."""
+    has_no_state = False
+    """Whether its `state_dict` has proved to be a name with nothing behind it, as a wrapper's may be."""
     can_go_on_from_state = True
     """False if its later batches depend on earlier ones in a way that its state is known to lack."""
     announces_last_batch = False
@@ -84,7 +86,8 @@ class Loader:
     def stateful_dataset(self) -> Any:
         """The dataset, if it keeps its own position and is read in this process."""
         dataset = self.dataset()
-        return dataset if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict") else None
+        has_methods = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        return dataset if has_methods and not self.has_no_state else None
 
     def dataset_state_in(self, stored: Mapping[str, Any]) -> Any:
         """What the stateful dataset is to load, of a `Resumable`'s state."""

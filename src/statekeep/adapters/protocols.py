@@ -1,7 +1,8 @@
-"""Objects that report their own state: by `state_dict`, by Chainer's `serialize`, or in either of SINGA's ways."""
+"""Objects that report their own state: by `state_dict`, as Grain's iterators do, or in Chainer's or SINGA's ways."""
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 
 from statekeep.adapters import containers
 from statekeep.adapters.base import WRAPPED_KEY, Adapter, LiveBranch, Role, as_items
+
+_ADDRESS = re.compile(rb" object at 0x[0-9a-fA-F]+>")
 
 
 class PerRankStateful:
@@ -27,12 +30,26 @@ class ProtocolAdapter(Adapter):
         if (branch := _by_protocol(value)) is None:
             return None
         branch.owner = value
-        if getattr(value, "_statekeep_per_rank", False) is True:
+        if getattr(value, "_statekeep_per_rank", False) is True or is_iterator_with_state(value):
             branch.role, branch.differs_by_rank, branch.attrs = Role.OPAQUE, True, {"shared": True}
         elif branch.items and all(map(self._is_array, branch.items.values())):
             branch.role = Role.MODEL
             branch.any_shape = frozenset(key for key, item in branch.items.items() if 0 in getattr(item, "shape", ()))
         return branch
+
+
+def is_iterator_with_state(value: Any) -> bool:
+    """As Grain's are. One that has a `state_dict` too is known by that."""
+    has_methods = all(callable(getattr(value, name, None)) for name in ("__next__", "get_state", "set_state"))
+    return has_methods and not hasattr(value, "state_dict")
+
+
+def set_iterator_state(iterator: Any, state: Any) -> None:
+    """Grain's `DataLoader` refuses a state in which its source's `repr` differs, as one with an address always does."""
+    if isinstance(state, bytes) and (stored := _ADDRESS.findall(state)):
+        own = dict(zip(stored, _ADDRESS.findall(iterator.get_state()), strict=False))
+        state = _ADDRESS.sub(lambda found: own.get(found[0], found[0]), state)
+    iterator.set_state(state)
 
 
 def _by_protocol(value: Any) -> LiveBranch | None:
@@ -41,6 +58,8 @@ def _by_protocol(value: Any) -> LiveBranch | None:
 
     if has("state_dict", "load_state_dict"):
         return _state_branch(value.state_dict(), value.load_state_dict)
+    if is_iterator_with_state(value):
+        return _state_branch(value.get_state(), functools.partial(set_iterator_state, value))
     if has("get_states", "set_states"):
         return _state_branch(value.get_states(), value.set_states)
     if has("param_specs", "param_values"):

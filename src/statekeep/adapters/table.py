@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from statekeep.adapters import containers, converted, loaders, numpy, protocols, python, registered, views
+from statekeep.adapters import containers, converted, grain, loaders, numpy, protocols, python, registered, views
 from statekeep.adapters.base import Adapter, ArrayType, LiveBranch
 from statekeep.adapters.generators import GlobalGenerator
 from statekeep.adapters.gradients import Gradients
@@ -38,7 +38,7 @@ def _torch() -> Adapter:
 def _accelerate() -> Adapter:
     from statekeep.adapters.accelerate.adapter import AccelerateAdapter
 
-    return AccelerateAdapter()
+    return AccelerateAdapter(as_branch)
 
 
 def _jax() -> Adapter:
@@ -55,6 +55,7 @@ ADAPTERS = (
     Row(_accelerate, module="accelerate.accelerator"),
     Row(_torch, "torch", has_devices=True, unwrap_names=wrappers.unwrap_names),
     Row(python.PythonAdapter),
+    Row(grain.GrainAdapter),
     Row(lambda: protocols.ProtocolAdapter(is_array=lambda value: array_type(value) is not None)),
     Row(_jax, "jax", has_devices=True),
     Row(containers.ContainerAdapter),

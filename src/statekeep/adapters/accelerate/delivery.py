@@ -4,12 +4,16 @@ That method cannot start in mid-pass, and it loads each batch one item early, so
 generator that it draws from are ahead of the program's. The tests hold these classes to its results.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from accelerate import PartialState, utils
 
 from statekeep.adapters.accelerate import private
+
+DRIVEN: "weakref.WeakSet[Any]" = weakref.WeakSet()
+"""The prepared loaders that a `Resumable` has been made for."""
 
 
 class Delivery:
@@ -20,6 +24,7 @@ class Delivery:
 
     def __init__(self, prepared: Any) -> None:
         self.prepared = prepared
+        DRIVEN.add(prepared)
         self.padding: Any = None
         """The pass's first rows, with which a dispatcher fills up the last batch."""
         self._open_pass: object = None

@@ -5,7 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from accelerate import PartialState, utils
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard, SeedableRandomSampler
+from accelerate.data_loader import (
+    DataLoaderAdapter,
+    DataLoaderDispatcher,
+    DataLoaderShard,
+    IterableDatasetShard,
+    SeedableRandomSampler,
+)
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from statekeep.adapters.accelerate import private
@@ -21,10 +27,11 @@ _STREAM_OPTIONS = (
 
 
 def as_loader(value: Any) -> Loader | None:
-    """One that skips batches, or has an `__iter__` of its own, is left to be read as any iterable is."""
+    if not isinstance(value, DataLoaderAdapter):
+        return None
     iterate = getattr(type(value), "__iter__", None)
     if iterate not in (DataLoaderShard.__iter__, DataLoaderDispatcher.__iter__) or value.skip_batches:
-        return None
+        return _Unknown(value)
     delivery = Dispatch(value) if iterate is DataLoaderDispatcher.__iter__ else Delivery(value)
     if isinstance(delivery, Dispatch) and PartialState().process_index:
         return _Receiver(delivery)
@@ -42,6 +49,13 @@ def all_samplers(prepared: Any) -> list[Any]:
 
 def seedable_samplers(prepared: Any) -> list[Any]:
     return [sampler for sampler in all_samplers(prepared) if isinstance(sampler, SeedableRandomSampler)]
+
+
+class _Unknown(AnyDataLoader):
+    """One that skips batches, or has an `__iter__` of its own. It is read again, with all ranks in step."""
+
+    def stateful_dataset(self) -> None:
+        return None
 
 
 class _Prepared(AnyDataLoader):

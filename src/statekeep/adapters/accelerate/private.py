@@ -5,6 +5,8 @@ tests/ecosystem/test_accelerate_private.py fails when that happens.
 
 from typing import Any
 
+from accelerate.state import GradientState
+
 
 def inner_loader(prepared: Any) -> Any:
     """The `DataLoader` that a prepared one reads. It is torchdata's under `use_stateful_dataloader`."""
@@ -32,3 +34,35 @@ def is_non_blocking(prepared: Any) -> bool:
 def repeats_batches(dispatcher: Any) -> bool:
     """Whether all ranks get the same batch, as under tensor parallelism."""
     return bool(getattr(dispatcher, "submesh_tp", None)) and not dispatcher.split_batches
+
+
+def active_loaders() -> list[Any]:
+    """Those whose pass has begun and not ended."""
+    return [loader for loader in GradientState().dataloader_references if loader is not None]
+
+
+def prepared_loaders(accelerator: Any) -> list[Any]:
+    return list(accelerator._dataloaders)
+
+
+def members(accelerator: Any) -> dict[str, list[Any]]:
+    """What it has prepared, besides loaders, and what was given to `register_for_checkpointing`."""
+    return {
+        "models": list(accelerator._models),
+        "optimizers": list(accelerator._optimizers),
+        "schedulers": list(accelerator._schedulers),
+        "registered": list(accelerator._custom_objects),
+    }
+
+
+def set_step_was_skipped(optimizer: Any, was_skipped: bool) -> None:
+    optimizer._is_overflow = was_skipped
+
+
+def has_made_an_accelerator() -> bool:
+    return bool(GradientState._shared_state)
+
+
+def is_set_up(accelerator: Any) -> bool:
+    """False for one whose constructor has raised."""
+    return hasattr(accelerator, "_custom_objects")

@@ -17,6 +17,8 @@ from statekeep.adapters.torch.optimizer import parameters_of
 from statekeep.adapters.torch.tensors import local
 from statekeep.adapters.versions import PYTORCH
 
+_MOST_IN_A_LIST = 64
+
 
 def _change_count(grad: torch.Tensor) -> int:
     """FSDP2 adds to a DTensor's local shard, whose changes are counted apart."""
@@ -27,8 +29,8 @@ class _Steps:
     """Hears of every optimizer's steps, so that one which enters the state later has been watched too."""
 
     def __init__(self) -> None:
-        self.stepped: set[int] = set()
-        """The `id` of each optimizer that has stepped in this item."""
+        self.stepped: dict[int, torch.optim.Optimizer] = {}
+        """By `id`, the optimizers that have stepped in this item."""
         self.has_compiled_step = False
         self._used: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, int]]] = weakref.WeakKeyDictionary()
         self.hook = register_optimizer_step_post_hook(self._after_step)
@@ -40,7 +42,7 @@ class _Steps:
             self.note_step(optimizer)
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.stepped.add(id(optimizer))
+        self.stepped[id(optimizer)] = optimizer
         grads = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
         self._used[optimizer] = {id(grad): (weakref.ref(grad), _change_count(grad)) for grad in grads}
 
@@ -65,9 +67,12 @@ class TorchGradients(Gradients):
     def look_again(self) -> None:
         objects = self._find_objects()
         # A wrapper, such as a Noam schedule, may report an optimizer's state as its own.
-        candidates = {id(found): found for item in objects for found in (item, getattr(item, "optimizer", None))}
-        self._optimizers = [item for item in candidates.values() if isinstance(item, torch.optim.Optimizer)]
-        self._scalers = [item for item in objects if isinstance(item, self._scaler_class)]
+        reached = _with_what_they_hold(objects)
+        self._optimizers = [item for item in reached if isinstance(item, torch.optim.Optimizer)]
+        self._scalers = [item for item in reached if isinstance(item, self._scaler_class)]
+        listed = {id(found): found for item in objects for found in (item, getattr(item, "optimizer", None))}
+        self._listed = [item for item in listed.values() if isinstance(item, torch.optim.Optimizer)]
+        """Stored steps have a list of gradients for each of these."""
         self._models = [item for item in objects if isinstance(item, torch.nn.Module)]
         self._loose = [item for item in objects if isinstance(item, torch.Tensor) and item.is_leaf]
         self._sharded = [module for model in self._models for module in model.modules() if private.is_fsdp2(module)]
@@ -93,18 +98,25 @@ class TorchGradients(Gradients):
         return [] if steps.has_compiled_step else [each for each in self._optimizers if id(each) not in steps.stepped]
 
     def are_accumulating(self) -> bool:
-        """An optimizer that has just stepped does not count: in a GAN, it may always have pending gradients."""
-        waiting = (parameter for optimizer in self._not_stepped() for parameter in parameters_of(optimizer))
-        return self.are_unreachable() or any(self._steps.is_pending(parameter.grad) for parameter in waiting)
+        """Parameters that were just stepped do not count: in a GAN, they may always have pending gradients.
+
+        That goes by the parameters and not by the optimizer, since a wrapper's steps are those of the one inside it.
+        """
+        stepped = {id(parameter) for each in self._steps.stepped.values() for parameter in parameters_of(each)}
+        waiting = (each for optimizer in self._not_stepped() for each in parameters_of(optimizer))
+        return self.are_unreachable() or any(
+            self._steps.is_pending(parameter.grad) for parameter in waiting if id(parameter) not in stepped
+        )
 
     def are_unreachable(self) -> bool:
         return any(True for module in self._sharded for _ in private.unreduced_gradients(module))
 
     def _parameter_lists(self) -> list[list[torch.Tensor]]:
         """Each optimizer's, and last those of no optimizer in the state, which the program may update by hand."""
-        lists = [parameters_of(optimizer) for optimizer in self._optimizers]
+        lists = [parameters_of(optimizer) for optimizer in self._listed]
         owned = {id(parameter) for parameters in lists for parameter in parameters}
-        every = (*(parameter for model in self._models for parameter in model.parameters()), *self._loose)
+        every = [parameter for model in self._models for parameter in model.parameters()] + self._loose
+        every += [parameter for optimizer in self._optimizers for parameter in parameters_of(optimizer)]
         return [*lists, list({id(parameter): parameter for parameter in every if id(parameter) not in owned}.values())]
 
     def state(self) -> list[dict[str, Any]]:
@@ -129,6 +141,22 @@ class TorchGradients(Gradients):
                     _fill_gradient(parameter, values)
                 else:
                     parameter.grad = None
+
+
+def _with_what_they_hold(objects: Sequence[Any]) -> list[Any]:
+    """Under any attribute's name, and through other stateful objects. A model's attributes are not its state."""
+    found = list({id(item): item for item in objects}.values())
+    seen = set(map(id, found))
+    for item in found:
+        if isinstance(item, torch.nn.Module | torch.Tensor):
+            continue
+        for value in getattr(item, "__dict__", {}).values():
+            is_few = type(value) in (list, tuple) and len(value) <= _MOST_IN_A_LIST
+            for held in value if is_few else [value]:
+                if id(held) not in seen and hasattr(type(held), "state_dict"):
+                    seen.add(id(held))
+                    found.append(held)
+    return found
 
 
 @torch.no_grad()

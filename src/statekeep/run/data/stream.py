@@ -4,6 +4,7 @@ A stream's `state_dict` may leave something out, such as a shuffle buffer. So th
 its last batch, and a hash of that batch. Its state is trusted if loading the one gives the other.
 """
 
+import contextlib
 import copy
 import itertools
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from statekeep.adapters.generators import Use
 from statekeep.adapters.loaders import Loader, Pass
 from statekeep.adapters.samples import sample_hash
 from statekeep.errors import MismatchError, warn
+from statekeep.run.history import log
 from statekeep.run.state.frozen import freeze, thaw
 
 END: Any = object()
@@ -61,10 +63,11 @@ class Stream:
         self._loader = loader
         self._restored: Any = None
         """The dataset's state at the program's position, while it is itself elsewhere: restored, or read ahead."""
-        self._keeps_loaded_place = False
+        self._keeps_loaded_place = self._has_given_a_state = False
 
     def restore(self, state: Any) -> None:
         self._restored = state
+        self._has_given_a_state |= state is not None
 
     def state(self, at: Pass) -> Any:
         return self._own_state(self._loader, at) if self._restored is None else self._restored
@@ -160,10 +163,21 @@ class Stream:
     def _own_state(self, loader: Loader, at: Pass) -> Any:
         if (dataset := loader.stateful_dataset()) is None:
             return None
-        if at.first_batch:
-            return dataset.state_dict()
-        with at.seeds.applied(Use.STARTING, at.rank, at.epoch):  # torchdata's loader starts a pass to have a state.
-            return dataset.state_dict()
+        # torchdata's loader starts a pass to have a state.
+        seeded = contextlib.nullcontext() if at.first_batch else at.seeds.applied(Use.STARTING, at.rank, at.epoch)
+        try:
+            with seeded:
+                state = dataset.state_dict()
+        except (AttributeError, NotImplementedError) as error:
+            if self._has_given_a_state:
+                raise
+            log.warning(
+                "statekeep: the loader's state_dict does not work (%r), so a resume reads its pass again", error
+            )
+            loader.has_no_state = True
+            return None
+        self._has_given_a_state = True
+        return state
 
     def _frozen_state(self, at: Pass) -> bytes | None:
         return None if (state := self.state(at)) is None else freeze(state)
