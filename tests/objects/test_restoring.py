@@ -1,3 +1,4 @@
+import pathlib
 import random
 
 import numpy as np
@@ -194,3 +195,42 @@ def test_both_of_singas_protocols(cls, path):
     sk.save(cls(1), path)
     assert sk.restore(fresh := cls(0), path).restored == ["linear.W"]
     assert fresh.w.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("copies", [["statekeep"], ["statekeep", "statekeep"], ["torch"], ["statekeep", "pickle"]])
+@pytest.mark.parametrize("format", ["npz", "hdf5", "pickle", "torch"])
+def test_a_copy_of_another_formats_file_restores_as_that_file_does(format, copies, tmp_path):
+    saved = {"milestones": [30, 60], "betas": (0.5, 0.25), "epoch": 3, "folder": "runs", "losses": [0.5]}
+    sk.save(saved, source := tmp_path / "first", format=format)
+    for number, other in enumerate(copies):
+        sk.convert(source, source := tmp_path / str(number), format=other)
+    for file in (tmp_path / "first", source):
+        target = {"milestones": [0, 0], "betas": (0.0, 0.0), "epoch": 0, "folder": pathlib.Path(), "losses": []}
+        sk.restore(target, file)
+        assert_same(target, {**saved, "folder": pathlib.Path("runs")})
+
+
+@pytest.mark.parametrize("format", ["statekeep", "torch", "pickle"])
+def test_an_array_in_a_plain_values_place_stays_one_in_a_copy(format, tmp_path):
+    sk.save({"losses": np.ones(2), "best": np.ones((), "f4")}, tmp_path / "first")
+    sk.convert(tmp_path / "first", tmp_path / "copy", format=format)
+    sk.restore(target := {"losses": [], "best": 0.0}, tmp_path / "copy")
+    assert [value.shape for value in target.values()] == [(2,), ()]
+
+
+@pytest.mark.parametrize("format", ["statekeep", "npz", "torch", "pickle", "hdf5", "safetensors"])
+@pytest.mark.parametrize("key", ["__run__", "__metadata__", "_metadata", "SINGA_VERSION", "value"])
+def test_no_key_is_dropped_for_its_name(key, format, tmp_path):
+    state = {key: np.ones(2), "a": np.ones(1)}
+    try:
+        sk.save(state, tmp_path / "first", format=format)
+    except sk.UnsupportedValueError:
+        assert key == "__metadata__"  # Safetensors keeps it for itself.
+        return
+    sk.convert(tmp_path / "first", tmp_path / "copy", format=format)
+    assert sk.load(tmp_path / "copy").keys() == state.keys()
+    assert sorted(sk.restore({key: np.zeros(2), "a": np.zeros(1)}, tmp_path / "copy").restored) == sorted(state)
+    sk.save({"a": np.ones(1)}, tmp_path / "without")
+    assert list(sk.diff(tmp_path / "first", tmp_path / "without").removed) == [key]
+    with pytest.raises(sk.MismatchError, match="in the file, not in the target"):
+        sk.restore({"a": np.zeros(1)}, tmp_path / "first")

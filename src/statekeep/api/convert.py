@@ -16,7 +16,7 @@ from statekeep.formats.base import Format
 from statekeep.formats.opening import open_snapshot
 from statekeep.native.destination import Destination
 from statekeep.native.manifest import with_inexact_types_noted
-from statekeep.snapshot import dtypes
+from statekeep.snapshot import composites, dtypes
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.renaming import Rename
@@ -99,7 +99,9 @@ def convert_selection(
         snapshot = selection.of(stored)
         selection.name_filter.warn_of_unused()
         if wanted is not None:
-            snapshot = dataclasses.replace(snapshot, tree=trees.map_arrays(snapshot.tree, lambda a: _cast(a, wanted)))
+            parts = composites.parts(snapshot.tree)
+            tree = trees.map_arrays(snapshot.tree, lambda array: array if array in parts else _cast(array, wanted))
+            snapshot = dataclasses.replace(snapshot, tree=tree)
         return write_stored(snapshot, row, dest)
 
 

@@ -1,6 +1,8 @@
 """A bare pickle of NumPy arrays, as SINGA and Dragon write. It must be read whole."""
 
+import pickle
 import re
+import struct
 
 from statekeep.formats.base import Source, refuse
 from statekeep.formats.common.pickle import unpickler
@@ -14,6 +16,10 @@ from statekeep.snapshot.tree import Branch, Snapshot
 # Protocols 0 and 1 have no mark of their own, so this is how their dicts, lists and objects start.
 _START = re.compile(rb"\x80[\x02-\x05]|\([dl][p.SVI(]|[}\]][q(.]|c[a-z_][\w.]*\n\w+\n")
 
+_MARK = b"statekeep: exact types"
+_EXACT_TYPES = pickle.BINUNICODE + struct.pack("<I", len(_MARK)) + _MARK + pickle.POP
+"""It starts a copy of a snapshot with `exact_types`, and leaves nothing on an unpickler's stack."""
+
 
 def recognises(source: Source) -> bool:
     return bool(_START.match(source.head))
@@ -26,11 +32,15 @@ def read(source: Source) -> Snapshot:
         raise ValueError("more data follows its pickle, as in a file of several pickles or of joblib's")
     tree = Interpreter(source.name, tensors.RULES).tree(raw)
     version = tree.items.get(VERSION_KEY) if type(tree) is Branch else None
-    return Snapshot(tree, {VERSION_KEY: version}, [VERSION_KEY]) if type(version) is int else Snapshot(tree)
+    snapshot = Snapshot(tree, {VERSION_KEY: version}, [VERSION_KEY]) if type(version) is int else Snapshot(tree)
+    snapshot.exact_types = source.head[2:].startswith(_EXACT_TYPES)
+    return snapshot
 
 
 def write(snapshot: Snapshot, dest: Destination) -> None:
     emitter = Emitter()
+    if snapshot.exact_types:
+        emitter.add(_EXACT_TYPES)
     emitter.emit(snapshot.tree)
     refuse(dest, "pickle", emitter.problems)
     with dest.create() as writer:

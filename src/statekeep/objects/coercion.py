@@ -6,7 +6,7 @@ from typing import Any
 
 from statekeep.snapshot import dtypes
 from statekeep.snapshot.arrays import Array
-from statekeep.snapshot.tree import Node
+from statekeep.snapshot.tree import Branch, Node
 from statekeep.snapshot.values import Tagged, class_name, untagged
 
 AS_STORED: Any = object()
@@ -37,6 +37,8 @@ def coerce(current: Any, node: Node, *, exact_types: bool) -> Any:
 
 
 def _item(node: Node) -> Any:
+    if type(node) is Branch and node.kind == "object" and type(args := node.items.get("args")) is list and args:
+        return args[0]  # A pickle holds a member as the call that makes it.
     return node.numpy().item() if type(node) is Array and node.nbytes == node.dtype.itemsize else node
 
 

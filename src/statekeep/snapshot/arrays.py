@@ -29,6 +29,11 @@ class Piece:
         """None if any thread may read any part. Pieces with an equal queue are read by one thread, front to back."""
         return None
 
+    @property
+    def stored_strides(self) -> Shape | None:
+        """In elements, where a file holds the array in another order than C's."""
+        return None
+
     def read_into(self, offset: int, out: memoryview) -> None:
         raise NotImplementedError
 

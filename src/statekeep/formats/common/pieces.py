@@ -66,6 +66,18 @@ class LazyPiece(Piece):
                 self._values = None
 
 
+class _StridedPiece(LazyPiece):
+    __slots__ = ("_strides",)
+
+    def __init__(self, decode: Callable[[], NDArray], where: str, strides: Shape) -> None:
+        super().__init__(decode, where)
+        self._strides = strides
+
+    @property
+    def stored_strides(self) -> Shape:
+        return self._strides
+
+
 class OffsetPiece(Piece):
     """Another piece's bytes from an offset on."""
 
@@ -116,7 +128,7 @@ def view_of(
         check_expansion(math.prod(shape) * width, extent * width, where)
         flat = Array(dtype, (extent,), (piece,))
         byte_strides = [stride * width if n > 1 else 0 for n, stride in zip(shape, strides, strict=True)]
-        piece = LazyPiece(lambda: np.ndarray(shape, dtype, bytes_of(flat.numpy()), 0, byte_strides), where)
+        piece = _StridedPiece(lambda: np.ndarray(shape, dtype, bytes_of(flat.numpy()), 0, byte_strides), where, strides)
     elif plain != dtype:
         piece = _Mapped(piece, plain, lambda values: values.view(dtype))
     return Array(plain, shape, (piece if change is None else _Mapped(piece, plain, change),), kind)

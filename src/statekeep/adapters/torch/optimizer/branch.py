@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from statekeep.adapters.base import WRAPPED_KEY, LiveBranch, Role, as_items
-from statekeep.adapters.torch.optimizer import kinds
-from statekeep.adapters.torch.optimizer.live import parameters_of
+from statekeep.adapters.torch.optimizer import record
+from statekeep.adapters.torch.optimizer.live import groups_of, parameters_of, states_of
 from statekeep.adapters.torch.optimizer.match import OptimizerMatch
 from statekeep.adapters.training import TrainingObject
 
@@ -20,7 +20,7 @@ def as_branch(optimizer: torch.optim.Optimizer) -> LiveBranch:
         "dict",
         items,
         Role.STATEFUL,
-        attrs={**attrs, **kinds.record_of(optimizer)},
+        attrs={**attrs, **record.attrs_of(optimizer, items)},
         load=lambda new, _: optimizer.load_state_dict(new[WRAPPED_KEY] if attrs else new),
         owner=optimizer,
         parameters=parameters_of(optimizer),
@@ -35,15 +35,15 @@ class Groups(TrainingObject):
     def layout(self, weights: Sequence[Any]) -> list[list[int]]:
         """Each group's parameters by their places among the weights, with -1 for any other."""
         places = {id(weight): place for place, weight in enumerate(weights)}
-        return [[places.get(id(each), -1) for each in group["params"]] for group in self._optimizer.param_groups]
+        return [[places.get(id(each), -1) for each in group["params"]] for group in groups_of(self._optimizer)]
 
     def take_layout(self, layout: list[list[int]], weights: Sequence[Any]) -> None:
-        groups = self._optimizer.param_groups
+        groups = groups_of(self._optimizer)
         del groups[len(layout) :]
         if all(0 <= place < len(weights) for group in layout for place in group):
             groups += [dict(groups[0]) for _ in layout[len(groups) :]]
             for group, places in zip(groups, layout, strict=True):
                 group["params"] = [weights[place] for place in places]
-        with_slots = set(filter(torch.is_tensor, self._optimizer.state))
-        for dropped in with_slots.difference(parameters_of(self._optimizer)):
-            del self._optimizer.state[dropped]
+        for state in states_of(self._optimizer):
+            for dropped in set(filter(torch.is_tensor, state)).difference(parameters_of(self._optimizer)):
+                del state[dropped]

@@ -1,8 +1,8 @@
-"""Tell one kind of optimizer from another, by what a file records of it or else by its settings and slots."""
+"""Tell one kind of optimizer from another, by its class, its settings and its slots."""
 
 import inspect
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 
@@ -54,7 +54,7 @@ def class_of(optimizer: torch.optim.Optimizer) -> str:
 def settings_of(optimizer: torch.optim.Optimizer) -> list[str]:
     """Its hyperparameters, without the keys that a scheduler, a step or the program has added to its groups."""
     defaults = {key for layer in live.layers_of(optimizer) for key in getattr(layer, "defaults", ())}
-    first = optimizer.param_groups[0] if optimizer.param_groups else {}
+    first = groups[0] if (groups := live.groups_of(optimizer)) else {}
     return [key for key in first if key in defaults and type(key) is str]
 
 
@@ -72,42 +72,3 @@ def pytorchs_settings_among(keys: Collection[str]) -> set[str]:
     """The settings of each of PyTorch's own optimizers that a group with these keys could be from."""
     kinds = (set(kind.settings.split()) for kind in _PYTORCHS_OWN.values())
     return {key for settings in kinds if settings.issubset(keys) for key in settings}
-
-
-def record_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """The attrs that `Record` is read from."""
-    forms = [
-        None if (shape := live.shape_of(parameter)) is None else [str(parameter.dtype).removeprefix("torch."), *shape]
-        for parameter in live.parameters_of(optimizer)
-    ]
-    return {"optimizer": class_of(optimizer), "settings": settings_of(optimizer), "forms": forms}
-
-
-class Form(NamedTuple):
-    """Of a parameter, when it was saved."""
-
-    dtype: str
-    shape: tuple[int, ...]
-
-
-class Record:
-    """What a file says of the optimizer that it was saved from. `torch.save` and early releases say nothing."""
-
-    def __init__(self, attrs: Mapping[str, Any]) -> None:
-        self._attrs = attrs
-        self.class_name = name if type(name := attrs.get("optimizer")) is str else None
-        self.settings = {key for key in self._list("settings") if type(key) is str}
-
-    def names(self, count: int) -> list[str | None]:
-        """What the parameters are called in the file."""
-        return [name if type(name) is str else None for name in self._for_each_parameter("parameters", count)]
-
-    def forms(self, count: int) -> list[Form | None]:
-        forms = self._for_each_parameter("forms", count)
-        return [Form(form[0], tuple(form[1:])) if form and type(form) is list else None for form in forms]
-
-    def _for_each_parameter(self, key: str, count: int) -> list[Any]:
-        return found if len(found := self._list(key)) == count else [None] * count
-
-    def _list(self, key: str) -> list[Any]:
-        return found if type(found := self._attrs.get(key)) is list else []

@@ -10,8 +10,15 @@ import torch
 from statekeep.adapters.torch.optimizer import private
 
 
+def groups_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """A wrapper need not have any of its own."""
+    if hasattr(optimizer, "param_groups"):
+        return optimizer.param_groups
+    return next(map(groups_of, _held_by(optimizer)), [])
+
+
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [parameter for group in groups_of(optimizer) for parameter in group["params"]]
 
 
 def shape_of(parameter: torch.Tensor) -> tuple[int, ...] | None:
@@ -23,15 +30,22 @@ def layers_of(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
     """The optimizer, the one that it wraps if it is such as Lookahead or SAM, and so on."""
     layers = [optimizer]
     for layer in layers:
-        for inner in vars(layer).values():
-            if isinstance(inner, torch.optim.Optimizer) and inner not in layers and _sizes(inner) == _sizes(layer):
-                layers.append(inner)
-                break
+        layers += [inner for inner in _held_by(layer) if inner not in layers and _sizes(inner) == _sizes(layer)][:1]
     return layers
 
 
+def _held_by(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    return [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
+
+
+def states_of(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
+    """Its layers' slots, by parameter."""
+    found = (getattr(layer, "state", None) for layer in layers_of(optimizer))
+    return list({id(state): state for state in found if isinstance(state, dict)}.values())
+
+
 def _sizes(optimizer: torch.optim.Optimizer) -> list[int]:
-    return [len(group["params"]) for group in optimizer.param_groups]
+    return [len(group["params"]) for group in groups_of(optimizer)]
 
 
 def has_own_loader(optimizer: torch.optim.Optimizer) -> bool:

@@ -1,5 +1,6 @@
 """Restore an optimizer, new or used, through its own `load_state_dict`, once the file is known to fit."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +11,8 @@ from statekeep.adapters.base import WRAPPED_KEY, MatchContext
 from statekeep.adapters.torch import tensors
 from statekeep.adapters.torch.optimizer import kinds, live, slots
 from statekeep.adapters.torch.optimizer.fit import Fit, Parameter
-from statekeep.adapters.torch.optimizer.kinds import Form, Record
 from statekeep.adapters.torch.optimizer.pairing import Misfit
+from statekeep.adapters.torch.optimizer.record import Form, Record
 from statekeep.adapters.torch.optimizer.slots import Planned, SlotReader
 from statekeep.adapters.torch.optimizer.standard import StandardPart
 from statekeep.errors import CheckpointError, printable
@@ -36,8 +37,8 @@ class OptimizerMatch:
         self._optimizer, self._own, self._is_wrapped = optimizer, own, is_wrapped
         self._context, self._stored, self._name = context, context.stored, name
         self._branch = self._stored.branches.get(name)
-        self._record = Record(self._branch.attrs if self._branch else {})
-        self._reader = SlotReader(context)
+        self._record = Record(self._branch.attrs if self._branch else {}, name)
+        self._reader = SlotReader(context, self._record)
         self._tensors = live.parameters_of(optimizer)
         self._own_parts = dict(live.standard_parts(own, optimizer))
         self._is_regrouped = False
@@ -148,7 +149,7 @@ class OptimizerMatch:
             return False
         own = {
             "state": {},
-            "param_groups": [{**g, "params": [0] * len(g["params"])} for g in self._optimizer.param_groups],
+            "param_groups": [{**g, "params": [0] * len(g["params"])} for g in live.groups_of(self._optimizer)],
         }
         parameters = [Parameter(each, None, self._parameter(each).shape) for each in self._tensors]
         try:
@@ -184,14 +185,15 @@ class OptimizerMatch:
             return self._plan_layout(item, name, path)
         if type(node) is Branch and isinstance(item, dict):
             return self._reader.plan(name, node, item, None)
-        if type(node) is Array and node.kind == "torch" and (is_plain(item) or self._has_the_same_parameters()):
+        if type(node) is Array and node.kind == "torch" and (is_plain(item) or self._has_the_same_parameters):
             return self._reader.plan(name, node, item, None)
         return self._context.plan_item(name, item)
 
+    @functools.cached_property
     def _has_the_same_parameters(self) -> bool:
         """If so, an array of another shape than the optimizer's is one that grows."""
-        forms = self._record.forms(len(self._tensors))
-        return all(form and form.shape == live.shape_of(each) for form, each in zip(forms, self._tensors, strict=True))
+        pairs = zip(self._record.forms(len(self._tensors)), map(self._parameter, self._tensors), strict=True)
+        return all((form := recorded or own.form) and form.shape == own.shape for recorded, own in pairs)
 
     def apply(self) -> Any:
         if self._state is None:

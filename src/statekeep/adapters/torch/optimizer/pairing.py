@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from statekeep.adapters.torch.optimizer.kinds import Form, Record
+from statekeep.adapters.torch.optimizer.record import Form, Record
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.index import NameIndex
 from statekeep.snapshot.tree import Node

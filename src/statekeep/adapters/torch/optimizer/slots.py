@@ -10,7 +10,10 @@ import torch
 from statekeep.adapters import containers
 from statekeep.adapters.base import MatchContext, ReadTarget
 from statekeep.adapters.torch import tensors
+from statekeep.adapters.torch.composite_parts import is_composite
+from statekeep.adapters.torch.optimizer.kinds import PARAMETER_SHAPED
 from statekeep.adapters.torch.optimizer.live import shape_of
+from statekeep.adapters.torch.optimizer.record import Record
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import KINDS, Branch, Node, key_name
 from statekeep.snapshot.values import is_plain, untagged
@@ -28,8 +31,8 @@ class Owner(NamedTuple):
 
 
 class SlotReader:
-    def __init__(self, context: MatchContext) -> None:
-        self._context = context
+    def __init__(self, context: MatchContext, record: Record) -> None:
+        self._context, self._record = context, record
         self._planned: dict[tuple[Array, torch.dtype], Planned] = {}
         self._refilled: set[Hashable] = set()
 
@@ -68,7 +71,14 @@ class SlotReader:
         if (tied := self._planned.get((node, dtype))) is not None:
             self._context.mark_used(name)
             return tied
-        target = self._target(node, dtype, old, None if owner is None or name.endswith("/step") else owner.parameter)
+        key = name.rpartition("/")[2]
+        parameter = None if owner is None or key == "step" else owner.parameter
+        strides = self._record.strides(name) or (node.pieces[0].stored_strides if len(node.pieces) == 1 else None)
+        lies_as_parameter = _fits(parameter, node) and (key in PARAMETER_SHAPED or tensors.is_distributed(parameter))
+        if strides and len(strides) == len(node.shape) and not lies_as_parameter and not tensors.is_distributed(old):
+            target = _new_in_order(node, dtype, strides, old if _has_memory(old) else None)
+        else:
+            target = self._target(node, dtype, old, parameter)
         self._context.plan_read(name, node, target)
         assert target.finish is not None
         self._planned[node, dtype] = target.finish
@@ -80,7 +90,7 @@ class SlotReader:
             if identity not in self._refilled and self._context.name_of(old) is None:  # It is no other's memory.
                 self._refilled.add(identity)
                 return tensors.TENSOR.target(old, copy=False)._replace(finish=lambda: old)
-        if parameter is not None and _is_ordinary(parameter) and node.shape == shape_of(parameter):
+        if parameter is not None and _fits(parameter, node):
             return tensors.new_like(parameter, dtype)
         node.check()
         target = tensors.new_array(node.cast(tensors.numpy_dtype(dtype)), old.device if _has_memory(old) else None)
@@ -88,10 +98,21 @@ class SlotReader:
         return target
 
 
+def _new_in_order(node: Array, dtype: torch.dtype, strides: tuple[int, ...], old: torch.Tensor | None) -> ReadTarget:
+    node.check()
+    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    new = torch.empty_permuted(node.shape, order, dtype=dtype, device="cpu" if old is None else old.device)
+    return tensors.TENSOR.target(new, copy=False)._replace(finish=lambda: new)
+
+
+def _fits(parameter: torch.Tensor | None, node: Array) -> bool:
+    """If so, the slot gets the parameter's device, strides and sharding."""
+    return parameter is not None and _is_ordinary(parameter) and node.shape == shape_of(parameter)
+
+
 def _is_ordinary(value: object) -> bool:
     """Whether it is a tensor that is stored as one array."""
-    is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
-    return is_dense and not hasattr(tensors.local(value), "__tensor_flatten__")
+    return isinstance(value, torch.Tensor) and not is_composite(tensors.local(value))
 
 
 def _has_memory(value: object) -> bool:

@@ -49,17 +49,21 @@ class StandardPart:
             del planned[key]
         for key, node in fit.items(name).items():
             is_tensor = type(node) is Array and node.kind == "torch"  # As a rate that an optimizer adapts becomes.
-            value = context.plan_build(f"{name}/{key_name(key)}", node, None if is_tensor else group.get(key))
+            try:
+                value = context.plan_build(f"{name}/{key_name(key)}", node, None if is_tensor else group.get(key))
+            except ValueError as error:
+                context.note_mismatch(f"{name}/{key_name(key)}", str(error))
+                continue
             if key not in self._own_keys:
                 planned[key] = value
         return planned
 
     def _left_behind(self, group: dict[Any, Any], name: str) -> set[Any]:
         """The keys that steps may have added since the file was saved, such as a group's own counter."""
-        if not self._fit.own["state"]:
-            return set()
         added = group.keys() - self._fit.items(name).keys() - {"params", "param_names"} - kinds.SCHEDULERS_SETTINGS
         added.difference_update(kinds.settings_of(self._optimizer))
+        if not self._fit.own["state"]:  # It has not stepped, unless it counts and keeps nothing else.
+            added = {key for key in added if type(group[key]) is int}
         return {key for key in added if not self._context.stored.is_excluded(f"{name}/{key_name(key)}")}
 
     def _plan_slots(self, position: int) -> None:
@@ -100,16 +104,23 @@ class StandardPart:
     def make(self) -> dict[str, Any]:
         self._given = {key: slots.values_of(planned) for key, planned in self._slots.items()}
         state = {**{key: dict(given) for key, given in self._given.items()}, **slots.values_of(self._other_state)}
+        state = {key: state[key] for key in (*self._keys_in_stored_order(), *state) if key in state}
         return {"state": state, "param_groups": [slots.values_of(group) for group in self._groups]}
+
+    def _keys_in_stored_order(self) -> list[Any]:
+        """An optimizer may add up over its state, and a sum rounds by its order."""
+        fit = self._fit
+        own = {key_name(pair.key): key for key, pair in zip(fit.keys, fit.pairs, strict=True) if pair}
+        return [own.get(key_name(key), key) for key in fit.items(fit.slots_name)]
 
     def undo_casts(self) -> None:
         """Call this once the optimizer has loaded what `make` gave."""
         fit = self._fit
-        states = {id(layer.state): layer.state for layer in live.layers_of(self._optimizer) if hasattr(layer, "state")}
+        states = live.states_of(self._optimizer)
         for parameter, key, pair in zip(fit.parameters, fit.keys, fit.pairs, strict=True):
             if pair is not None and key in self._given:
                 floats_too = not self._has_own_loader or _keeps_its_dtype(parameter, pair)
-                for state in states.values():
+                for state in states:
                     loaded = state.get(parameter.tensor)
                     slots.without_casts(loaded, self._given[key], parameter.tensor, floats_too=floats_too)
 

@@ -1,6 +1,5 @@
 """Turn a parsed pickle into a tree. What is not on the allow-list below stays a record of its fields."""
 
-import collections
 import datetime
 import pathlib
 from collections.abc import Callable, Mapping
@@ -158,6 +157,12 @@ def _numbers(record: Record) -> list[Any]:
     return list(record.args)
 
 
+def _deque(interpreter: Interpreter, record: Record) -> Branch:
+    maxlen = record.args[1] if len(record.args) > 1 else None
+    items = dict(enumerate(map(interpreter.value, _members(record))))
+    return Branch("deque", items, {"maxlen": maxlen} if type(maxlen) is int else None)
+
+
 def _moment(interpreter: Interpreter, record: Record) -> Any:
     cls = getattr(datetime, record.name.rpartition(".")[2])
     zone = record.args[1] if len(record.args) > 1 else None
@@ -172,7 +177,7 @@ STANDARD: dict[str, Rule] = {
     "collections.OrderedDict": _ordered,
     "collections.Counter": lambda interpreter, record: Branch("counter", interpreter.mapping(pairs(record))),
     "collections.defaultdict": lambda interpreter, record: Branch("defaultdict", interpreter.mapping(pairs(record))),
-    "collections.deque": lambda interpreter, record: collections.deque(map(interpreter.value, _members(record))),
+    "collections.deque": _deque,
     "argparse.Namespace": lambda interpreter, record: Branch("namespace", interpreter.mapping(attributes(record))),
     "types.SimpleNamespace": lambda interpreter, record: Branch(
         "simple-namespace", interpreter.mapping(attributes(record))
