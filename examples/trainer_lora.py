@@ -14,7 +14,7 @@ from statekeep.integrations.transformers import attach
 BASE = "distilbert/distilgpt2"
 
 set_seed(0)
-tokenizer = AutoTokenizer.from_pretrained(BASE)
+tokenizer = AutoTokenizer.from_pretrained(BASE, pad_token="<|endoftext|>")
 lora = LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], lora_dropout=0.1, fan_in_fan_out=True)
 model = get_peft_model(AutoModelForCausalLM.from_pretrained(BASE), lora)
 

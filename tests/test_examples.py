@@ -36,7 +36,9 @@ def test_rescuing_caffe(tmp_path):
 
 
 def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    """Those for the Trainer and for Accelerate are run in tests/ecosystem."""
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return [] if page.name == "accelerate.md" else [block for block in blocks if "import attach" not in block]
 
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if python_blocks(page)]

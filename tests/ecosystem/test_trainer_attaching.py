@@ -1,7 +1,9 @@
 """What `attach` refuses, what it leans on, and the example and the drill."""
 
 import os
+import re
 import sys
+import textwrap
 
 import pytest
 import transformers
@@ -68,6 +70,17 @@ def test_a_logger_is_waited_for_only_if_it_uploads(cls, switch, off, on):
         setattr(callback, switch, value)
         assert private.may_read_checkpoints(callback) == (value is on)
     assert not private.may_read_checkpoints(transformers.ProgressCallback())
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/trainer.md", None])
+def test_the_code_in_the_docs_trains(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = attach.__doc__ if page is None else (ROOT / page).read_text()
+    [code] = [block for block in re.findall(r"```python\n(.*?) *```", text, re.DOTALL) if "attach(" in block]
+    given = {"model": trainers.gpt2(), "dataset": trainers.Samples(2), "attach": attach, "Trainer": Trainer}
+    given |= {"trainer": trainers.trainer("out", attached=False, max_steps=3)}
+    exec(textwrap.dedent(code), given | {"TrainingArguments": transformers.TrainingArguments})
+    assert sk.verify("out/checkpoint-3").checksummed
 
 
 def test_the_example_passes_a_drill_which_leaves_its_folder_empty(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import json
 import os
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
@@ -45,6 +46,10 @@ class PlainModel(torch.nn.Module):
         return {"loss": torch.nn.functional.dropout(self.norm(self.embedding(input_ids))).sin().mean()}
 
 
+def lora_beside_batch_norm():
+    return peft.get_peft_model(PlainModel(), peft.LoraConfig(r=2, target_modules=["embedding"]))
+
+
 class Draws(TrainerCallback):
     def on_train_begin(self, *_, **__):
         torch.rand(1)
@@ -71,6 +76,7 @@ PROGRAMS = {
     },
     "epochs that a callback ends": {"callbacks": lambda: [CutsEpochsShort()], "num_train_epochs": 4},
     "LoRA": {"model": lora},
+    "LoRA on a base whose buffers change": {"model": lora_beside_batch_norm},
     "experts, which are stored under other names": {"model": experts},
     "a model that is not Transformers'": {"model": PlainModel},
     "Adafactor": {"optim": "adafactor"},
@@ -148,6 +154,20 @@ def test_another_batch_size_is_warned_of(tmp_path):
         train(tmp_path, Interrupt(2))
     with pytest.warns(sk.CheckpointWarning, match="batch size was 2 when .*checkpoint-2 was saved, and is now 1"):
         assert train(tmp_path, per_device_train_batch_size=1).state.global_step == 21
+
+
+def test_an_adapter_does_not_resume_on_another_base(tmp_path):
+    def another_base():
+        torch.manual_seed(1)
+        return lora()
+
+    with pytest.raises(Crash):
+        train(tmp_path, Interrupt(1), model=lora)
+    with pytest.raises(sk.MismatchError, match="saved from another model"):
+        train(tmp_path, model=another_base)
+    for name in ("statekeep_trainable.safetensors", "statekeep_checksums.json"):
+        (tmp_path / "checkpoint-1" / name).unlink()
+    assert train(tmp_path, model=another_base, max_steps=2).state.global_step == 2
 
 
 def t5():

@@ -98,6 +98,7 @@ class Copied(NamedTuple):
 
 def copy(source: Path, dest: Path, which: int | str | None) -> Iterator[Copied]:
     """A run goes into a run, as does the step of it that `which` chooses. Any other checkpoint becomes `dest`."""
+    dest.check_writable()
     if which is not None:
         yield from _copy_steps([steps.choose(source, which)], dest)
     elif is_run(source):

@@ -55,7 +55,8 @@ def attach(trainer: T) -> T:
         raise CheckpointError(
             f"statekeep cannot checkpoint this trainer: {reason}. Leave attach out to train as before."
         )
-    trainer.__class__ = _with_hooks(type(trainer))
+    cls: type = type(trainer)
+    trainer.__class__ = _with_hooks(cls)
     return trainer
 
 

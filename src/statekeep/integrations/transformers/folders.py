@@ -17,13 +17,14 @@ from statekeep.storage.local import system
 from statekeep.storage.local.path import LocalPath
 
 TRAINER_STATE = "trainer_state.json"
+TRAINED_PART = "statekeep_trainable.safetensors"
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _LOCK = "_statekeep.lock"
 _UNFINISHED, _REPLACED, _REMOVED, _DAMAGED = "_unfinished-", "_replaced-", "_removed-", "_damaged-"
 _STOCK_UNFINISHED = "checkpoint-is-incomplete.txt"
 _STATE_FILE = re.compile(
-    r"(model|adapter_model|pytorch_model|statekeep_place)([-_]\d[-\w]*)?\.(safetensors|bin)(\.index\.json)?"
+    r"(model|adapter_model|pytorch_model|statekeep_place|statekeep_trainable)([-_]\d[-\w]*)?\.(safetensors|bin)(\.index\.json)?"
     r"|(optimizer|scheduler|scaler|rng_state(_\d+)?)\.pth?"
 )
 

@@ -7,7 +7,7 @@ from transformers import Trainer
 
 from statekeep.api.load import restore
 from statekeep.integrations.transformers import private
-from statekeep.integrations.transformers.resuming import Start
+from statekeep.integrations.transformers.resuming import Start, restore_what_adapters_lack
 from statekeep.integrations.transformers.training import Training
 from statekeep.native import file_sums
 from statekeep.storage.local.path import LocalPath
@@ -54,7 +54,7 @@ class Hooks(Trainer):
     def _run_epoch(self, model: Any, epoch: int, train_dataloader: Any, *args: Any, **kwargs: Any) -> None:
         assert self._training is not None
         self._training.begin_epoch(epoch)
-        super()._run_epoch(model, epoch, self._training.batches, *args, **kwargs)
+        super()._run_epoch(model, epoch, self._training.batches, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """The batches are at their place already."""
@@ -90,13 +90,14 @@ class Hooks(Trainer):
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         assert self._training is not None
         self._training.checkpointer.wait_together()
-        return super()._finalize_training(*args, **kwargs)
+        return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if model is None and private.has_ordinary_weights(self):
             self._restore_weights(resume_from_checkpoint)
         else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
+            restore_what_adapters_lack(self, resume_from_checkpoint)
 
     def _load_best_model(self) -> None:
         best = str(self.state.best_model_checkpoint)
@@ -106,6 +107,7 @@ class Hooks(Trainer):
             self._restore_weights(best)
         else:
             super()._load_best_model()
+            restore_what_adapters_lack(self, best)
 
     def _restore_weights(self, checkpoint: str) -> None:
         """The stock Trainer passes over weights that the file has under other names, as it has those of experts."""

@@ -68,13 +68,10 @@ def weights_as_published(trainer: Trainer) -> dict[str, Any] | None:
         return dict(model.state_dict()) if is_plain and is_stock(trainer, "save_model", "_save") else None
     if type(model).save_pretrained is not PreTrainedModel.save_pretrained:
         return None
-    weights = {name: value for name, value in model.state_dict().items() if name not in unsaved_weights(model)}
+    unsaved = model._keys_to_ignore_on_save or ()
+    weights = {name: value for name, value in model.state_dict().items() if name not in unsaved}
     weights = modeling_utils.remove_tied_weights_from_state_dict(weights, model)
     return dict(core_model_loading.revert_weight_conversion(model, weights))
-
-
-def unsaved_weights(model: Any) -> list[str]:
-    return list(model._keys_to_ignore_on_save or ())
 
 
 def save_model(trainer: Trainer, folder: str) -> None:
@@ -102,7 +99,7 @@ def load_generators(trainer: Trainer, folder: str) -> None:
 
 
 def save_checkpoint(trainer: Trainer, trial: Any) -> None:
-    trainer._save_checkpoint(trainer.model_wrapped, trial)  # type: ignore[arg-type]
+    trainer._save_checkpoint(trainer.model_wrapped, trial)
 
 
 def push(trainer: Trainer, checkpoint: str) -> None:

@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 from transformers import EarlyStoppingCallback, Trainer
 from transformers.trainer_callback import ExportableState
 
+from statekeep.api.load import restore
+from statekeep.api.trainable import trainable
 from statekeep.errors import MismatchError, printable, warn
 from statekeep.integrations.transformers import private
+from statekeep.integrations.transformers.folders import TRAINED_PART
 from statekeep.integrations.transformers.place import Batches, Place
+from statekeep.native import file_sums
 
 
 class Start(NamedTuple):
@@ -89,6 +93,17 @@ class Resume:
             if (name := type(callback).__name__) in names:
                 for attribute, value in stored.pop(names.index(name))[1].items():
                     setattr(callback, attribute, value)
+
+
+def restore_what_adapters_lack(trainer: Trainer, checkpoint: str) -> None:
+    if os.path.isfile(file := os.path.join(checkpoint, TRAINED_PART)):
+        try:
+            restore(trainable(trainer.model), file)
+        except MismatchError as error:
+            raise MismatchError(
+                f"{checkpoint} was saved from another model than this. Load the same base, and seed any new layer. To "
+                f"go on with the adapter alone, delete {TRAINED_PART} and {file_sums.LIST} there.\n{error}"
+            ) from None
 
 
 def _has_stopped_early(trainer: Trainer) -> bool:

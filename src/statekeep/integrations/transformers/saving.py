@@ -10,11 +10,12 @@ import torch
 from transformers import PreTrainedModel, Trainer
 
 from statekeep.api.background import free_spare_buffers, queue_for
+from statekeep.api.trainable import trainable
 from statekeep.distributed.group import Group
 from statekeep.errors import printable
 from statekeep.formats import writing
 from statekeep.integrations.transformers import private
-from statekeep.integrations.transformers.folders import TRAINER_STATE, OutputFolder
+from statekeep.integrations.transformers.folders import TRAINED_PART, TRAINER_STATE, OutputFolder
 from statekeep.integrations.transformers.place import Place
 from statekeep.native.destination import Destination
 from statekeep.native.manifest import FORMAT_NAME
@@ -27,7 +28,7 @@ from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.local.path import LocalPath
 
 _WEIGHTS, _OPTIMIZER = "model.safetensors", "optimizer.pt"
-_FORMATS = {_WEIGHTS: FORMAT_NAME, _OPTIMIZER: "torch"}
+_FORMATS = {_WEIGHTS: FORMAT_NAME, TRAINED_PART: FORMAT_NAME, _OPTIMIZER: "torch"}
 
 
 class TrainerCheckpointer(Checkpointer):
@@ -38,6 +39,13 @@ class TrainerCheckpointer(Checkpointer):
         self._trainer, self._group, self._folder = trainer, group, folder
         self._tokenizer_files: dict[str, bytes] | None = None
         """Training does not change them, and making them takes as long as copying a small model."""
+        self._trained_part: dict[str, Any] = {}
+
+    def note_model(self) -> None:
+        """An adapter's file lacks the base's buffers and whatever else is trained in it, and cannot tell its base."""
+        trainer = self._trainer
+        if hasattr(trainer.model, "peft_config") and self._folder is not None and not trainer.args.save_only_model:
+            self._trained_part = {TRAINED_PART: trainable(trainer.model)}
 
     def wait_together(self) -> None:
         with self._group.together("write the checkpoint"):
@@ -68,7 +76,7 @@ class TrainerCheckpointer(Checkpointer):
         queue, limit = queue_for(LocalPath(str(draft))), trainer.args.save_total_limit
         with queue.lock, gc_paused():
             try:
-                large_files = self._save_model(draft, small_files) | self._save_optimizer(draft)
+                large_files = self._save_model(draft, small_files) | self._save_optimizer(draft) | self._trained_part
                 trainer.state.save_to_json(str(draft / TRAINER_STATE))
                 copy = queue.copy(capture(large_files, NameFilter()))
             except BaseException:

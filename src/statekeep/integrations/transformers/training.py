@@ -120,6 +120,7 @@ class Training(TrainerCallback):
         self._last_step = step = self._trainer.state.global_step
         if self.resume is not None:
             self.resume.put_back()
+        self.checkpointer.note_model()
         view = RunView(self._group, step if self.resume else None, self._fingerprints, self.checkpointer.wait_together)
         self._observer.note_entered(view)
 
@@ -203,5 +204,5 @@ class Training(TrainerCallback):
 
 def _note_callback_states(trainer: Trainer) -> None:
     """In `trainer_state.json`, where the stock Trainer looks for them."""
-    stateful = [*stateful_callbacks(trainer), trainer.control]
+    stateful: list[Any] = [*stateful_callbacks(trainer), trainer.control]
     trainer.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks

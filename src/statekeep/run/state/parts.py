@@ -109,7 +109,9 @@ def _open_short_container(value: Any) -> LiveBranch | None:
 
 
 def _is_array_of_floats(value: Any) -> bool:
-    return adapters.array_type(value) is not None and _is_float_dtype(value.dtype) and hasattr(value, "nbytes")
+    if (array_type := adapters.array_type(value)) is None or array_type.has_parts(value):
+        return False
+    return _is_float_dtype(value.dtype) and hasattr(value, "nbytes")
 
 
 @functools.lru_cache(maxsize=256)

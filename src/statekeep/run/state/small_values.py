@@ -81,10 +81,11 @@ class SmallValues:
         if (found := adapters.as_training_object(value)) is not None:
             layout = found.layout(weights)
             return _Seen(Was.LARGE, layout=layout, identity=(id(value), layout))
-        is_array = adapters.array_type(value) is not None
+        is_array = (array_type := adapters.array_type(value)) is not None
         length = len(value) if isinstance(value, list | tuple | dict | set | collections.deque) else None
         frozen = None
-        may_be_small = getattr(value, "nbytes", 0) <= _MOST_BYTES if is_array else (length or 0) <= _MOST_ITEMS
+        nbytes = getattr(value, "nbytes", 0) if array_type and not array_type.has_parts(value) else 0
+        may_be_small = nbytes <= _MOST_BYTES and (length or 0) <= _MOST_ITEMS
         if may_be_small and self._found_large.get(path) != id(value):
             with contextlib.suppress(Exception):  # An object need not be able to give its state between save points.
                 frozen = freeze(value, _MOST_BYTES)
