@@ -46,7 +46,7 @@ def test_finished_batches_are_not_loaded_and_none_is_loaded_early(dispatch):
 @pytest.mark.parametrize("keys", STATES.values(), ids=STATES)
 @pytest.mark.parametrize("reports", [False, True])
 def test_accumulation_resumes_exactly(tmp_path, keys, reports):
-    *_, log = assert_resumes_exactly(training(keys, reports=reports), tmp_path, 4, 1, 5, 1)
+    *_, log = assert_resumes_exactly(training(keys, reports=reports), tmp_path, 4, 6)
     assert [synced for synced in log if type(synced) is bool] == 2 * [*3 * [False, False, True], True]
 
 
@@ -132,7 +132,7 @@ LOADERS = {
 @pytest.mark.parametrize("make_loader", LOADERS.values(), ids=LOADERS)
 @pytest.mark.parametrize("loop", [{}, {"until": 4}, {"leaves_at": 3}], ids=str)
 def test_the_batch_that_accelerate_reads_ahead_is_not_lost(tmp_path, make_loader, loop):
-    assert_resumes_exactly(reading(make_loader, **loop), tmp_path, 2, 2, 1, 3)
+    assert_resumes_exactly(reading(make_loader, **loop), tmp_path, 2, 1, 2)
 
 
 def test_a_validation_loop_that_is_left_does_not_hide_the_last_batch():

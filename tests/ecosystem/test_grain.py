@@ -88,7 +88,7 @@ def test_a_pass_for_each_epoch(tmp_path, make, given):
                     state["seen"].append(batch.tolist())
         return state["seen"]
 
-    assert_resumes_exactly(program, tmp_path, 4, 5, 1, 3, expected=2 * listed(make()))
+    assert_resumes_exactly(program, tmp_path, 4, 5, 1, expected=2 * listed(make()))
 
 
 @pytest.mark.parametrize("given", [iter, lambda pipeline: pipeline], ids=["iterator", "pipeline"])

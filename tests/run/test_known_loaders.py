@@ -132,3 +132,22 @@ def setting(attribute):
 def test_a_loader_that_is_told_its_epoch_is_known_again_and_one_with_another_changing_attribute_warns(tmp_path):
     assert_resumes_exactly(setting("epoch"), tmp_path / "epoch", 3, 3)
     assert_warns_of_an_inexact_resume(setting("noise"), tmp_path / "noise", 2, "took this loader for a new one")
+
+
+@pytest.mark.parametrize("make", [lambda: sk.resumable(range(7)), Stream], ids=["resumable", "stream"])
+def test_a_loader_that_rename_gives_another_name_goes_on_with_its_pass(make, tmp_path):
+    def named(name):
+        def program(folder, tick):
+            state = {"seen": [], name: make()}
+            with sk.Run(folder, state, background=False, rename={r"^old/": "new/"}) as run:
+                for epoch in run.epochs(4):
+                    for item in run.batches(state[name], until=2 * epoch + 2):
+                        tick()
+                        state["seen"].append(item)
+                    run.report()
+            return state["seen"]
+
+        return program
+
+    crash(named("old"), tmp_path / "broken", 2)
+    assert launch(named("new"), tmp_path / "broken") == launch(named("old"), tmp_path / "unbroken")

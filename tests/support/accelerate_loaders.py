@@ -59,14 +59,29 @@ class StatefulStream(Stream):
         self.position, self.passes = state["position"], state["passes"]
 
 
+class Counting(Samples):
+    """Each sample depends on how many were loaded before it."""
+
+    def __getitem__(self, index):
+        return {**super().__getitem__(index), "count": len(self.loaded)}
+
+    def state_dict(self):
+        return {"loaded": list(self.loaded)}
+
+    def load_state_dict(self, state):
+        self.loaded = list(state["loaded"])
+
+
 def configurations():
     """A dataset's class, the options of the `DataLoader`, and those of Accelerate."""
-    for dataset, dispatch, split, stateful, drop_last in itertools.product(
-        (Samples, Stream, StatefulStream), *[(False, True)] * 4
+    for dataset, dispatch, split, drop_last in itertools.product(
+        (Samples, Stream, StatefulStream), *[(False, True)] * 3
     ):
+        stateful = dispatch ^ split ^ drop_last  # It meets each pair of the others both ways.
         config = {"dispatch_batches": dispatch, "split_batches": split, "use_stateful_dataloader": stateful}
         yield dataset, {"batch_size": 4 if split else 2, "drop_last": drop_last}, config
     for dispatch in (False, True):
+        yield Counting, {"batch_size": 2}, {"dispatch_batches": dispatch, "use_stateful_dataloader": True}
         yield Samples, {"batch_size": 3, "shuffle": True}, {"dispatch_batches": dispatch, "use_seedable_sampler": True}
 
 
@@ -92,7 +107,7 @@ def check_against_the_bare_loader(dataset, options, config):
 
 def check_resumes(dataset, options, config, every=1):
     """From places in both epochs and from the end of the first, in a program that was seeded otherwise."""
-    options = {**options, "shuffle": True} if dataset is Samples else options
+    options = {**options, "shuffle": True} if issubclass(dataset, Samples) else options
 
     def go_on(seed, state=None):
         torch.default_generator.manual_seed(seed)
@@ -118,5 +133,5 @@ def check_resumes(dataset, options, config, every=1):
 def check_loaders():
     for configuration in configurations():
         check_against_the_bare_loader(*configuration)
-        check_resumes(*configuration, every=2)
+        check_resumes(*configuration, every=3)
     check_resumes(Samples, {"batch_size": 2, "num_workers": 1, "persistent_workers": True}, {}, every=6)

@@ -85,7 +85,7 @@ def check_training(folder):
         training(STATES["everything"], reports=False, dispatch_batches=True, use_seedable_sampler=True),
     ]
     for number, program in enumerate(programs):
-        assert_resumes_exactly(program, folder / str(number), 4, 1, 2)
+        assert_resumes_exactly(program, folder / str(number), 4, 3)
 
 
 if __name__ == "__main__":

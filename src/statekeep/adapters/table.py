@@ -36,8 +36,10 @@ def _torch() -> Adapter:
 
 
 def _accelerate() -> Adapter:
-    from statekeep.adapters.accelerate.adapter import AccelerateAdapter
-
+    try:
+        from statekeep.adapters.accelerate.adapter import AccelerateAdapter
+    except ImportError:  # Transformers imports any version, and a program that never uses it must not fail for that.
+        return Adapter()
     return AccelerateAdapter(as_branch)
 
 

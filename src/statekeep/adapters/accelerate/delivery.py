@@ -33,6 +33,7 @@ class Delivery:
         self._open_pass = this_pass = object()
         try:
             yield from self._deliver(batches, is_at_last_batch)
+            self.prepared.iteration += 1
         finally:
             if self._open_pass is this_pass:
                 private.make_inactive(self.prepared)

@@ -4,6 +4,7 @@ That count lives in the `Accelerator`. So a step holds it even if the program le
 """
 
 import gc
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,13 +18,13 @@ from statekeep.adapters.accelerate.progress import Progress
 from statekeep.adapters.torch.gradients import TorchGradients
 from statekeep.errors import warn
 
-_KEY = "accelerators"
+_KEY = "accelerator"
 
 
 class AcceleratedGradients(TorchGradients):
     def __init__(self, find_objects: Callable[[], Sequence[Any]]) -> None:
         self._find_state_objects = find_objects
-        self._all_accelerators = _all_accelerators()
+        self._all_accelerators = weakref.WeakSet(_all_accelerators())
         self._left_out: list[Any] = []
         """Those that have prepared something in the state, and are not in it themselves."""
         self._in_state: Sequence[Any] = []
@@ -33,29 +34,36 @@ class AcceleratedGradients(TorchGradients):
     def _find_objects_and_members(self) -> list[Any]:
         self._in_state = objects = self._find_state_objects()
         included = [each for each in objects if isinstance(each, Accelerator)]
+        if not included and not self._all_accelerators:
+            return [*objects]
         is_in_state = among(objects)
-        self._left_out = [
-            accelerator
-            for accelerator in self._all_accelerators
-            if accelerator not in included and any(map(is_in_state, _members(accelerator)))
-        ]
+        others = () if included else self._all_accelerators
+        self._left_out = [each for each in others if any(map(is_in_state, _members(each)))]
+        if len(self._left_out) > 1:  # An earlier one that has prepared the same model has another optimizer.
+            with_optimizer = [each for each in self._left_out if any(map(is_in_state, _members(each, "optimizers")))]
+            self._left_out = with_optimizer or self._left_out
         members = (member for accelerator in included for member in _members(accelerator))
         scalers = (accelerator.scaler for accelerator in (*included, *self._left_out) if accelerator.scaler)
         return [*objects, *(member for member in members if not is_in_state(member)), *scalers]
 
     def state(self) -> list[dict[str, Any]]:
         self._warn_of_what_no_step_holds()
-        progress = [Progress(accelerator).state_dict() for accelerator in self._left_out]
-        return [*super().state(), *([{_KEY: progress}] if progress else [])]
+        progress = [{_KEY: Progress(self._left_out[0]).state_dict()}] if len(self._left_out) == 1 else []
+        return [*super().state(), *progress]
 
     def load(self, states: list[dict[str, Any]], *, with_values: bool) -> None:
         super().load([state for state in states if _KEY not in state], with_values=with_values)
-        stored: list[dict[str, Any]] = next((state[_KEY] for state in states if _KEY in state), [])
-        for accelerator, progress in zip(self._left_out, stored, strict=False):
-            Progress(accelerator).load_state_dict(progress)
+        if states and _KEY in states[-1]:
+            for accelerator in self._left_out:
+                Progress(accelerator).load_state_dict(states[-1][_KEY])
 
     def _warn_of_what_no_step_holds(self) -> None:
-        registered = [each for accelerator in self._left_out for each in private.members(accelerator)["registered"]]
+        if len(self._left_out) > 1:
+            self._warn_once(
+                "Several Accelerators have prepared what the state holds, so the run cannot tell whose accumulation "
+                "and scaler to save. Put those that train in the state."
+            )
+        registered = [each for accelerator in self._left_out for each in _members(accelerator, "registered")]
         if registered and not all(map(among(self._in_state), registered)):
             self._warn_once(
                 "An object that was given to register_for_checkpointing is not saved, since neither it nor the "
@@ -82,8 +90,9 @@ def _all_accelerators() -> list[Any]:
     return [each for each in gc.get_objects() if issubclass(type(each), Accelerator) and private.is_set_up(each)]
 
 
-def _members(accelerator: Any) -> list[Any]:
-    return [member for members in private.members(accelerator).values() for member in members]
+def _members(accelerator: Any, kind: str | None = None) -> list[Any]:
+    members = private.members(accelerator)
+    return members[kind] if kind else [member for of_a_kind in members.values() for member in of_a_kind]
 
 
 def _loses_its_place(loader: Any) -> bool:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from accelerate import PartialState, utils
 from accelerate.data_loader import (
     DataLoaderAdapter,
@@ -18,10 +19,11 @@ from statekeep.adapters.accelerate import private
 from statekeep.adapters.accelerate.delivery import Delivery, Dispatch
 from statekeep.adapters.generators import Seeds
 from statekeep.adapters.loaders import Loader, Pass, SeekableLoader, scratch_copy
+from statekeep.adapters.torch.generators import draw_seed
 from statekeep.adapters.torch.loader import AnyDataLoader, Batches, BatchRequest, BatchRequests, MapStyle, samplers_of
 
 _STREAM_OPTIONS = (
-    *("batch_size", "drop_last", "collate_fn", "pin_memory", "timeout"),
+    *("collate_fn", "pin_memory", "timeout"),
     *("num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor"),
 )
 
@@ -35,7 +37,14 @@ def as_loader(value: Any) -> Loader | None:
     delivery = Dispatch(value) if iterate is DataLoaderDispatcher.__iter__ else Delivery(value)
     if isinstance(delivery, Dispatch) and PartialState().process_index:
         return _Receiver(delivery)
-    return _Stream(delivery, value.dataset) if isinstance(value.dataset, IterableDataset) else _MapStyle(delivery)
+    if isinstance(value.dataset, IterableDataset):
+        return _Stream(delivery, value.dataset)
+    has_state = any(hasattr(part, "state_dict") for part in (value.dataset, *all_samplers(value)))
+    return (
+        _StatefulMapStyle(delivery, value.dataset)
+        if has_state and value.use_stateful_dataloader
+        else _MapStyle(delivery)
+    )
 
 
 def all_samplers(prepared: Any) -> list[Any]:
@@ -68,6 +77,13 @@ class _Prepared(AnyDataLoader):
 
     def samplers(self) -> list[Any]:
         return all_samplers(self.source)
+
+    def outline(self) -> dict[str, int | None]:
+        """The batch size is one rank's, by which a position is carried over to another number of ranks."""
+        outline = super().outline()
+        if (size := outline["batch_size"]) and isinstance(self._delivery, Dispatch) and self.source.split_batches:
+            outline["batch_size"] = size // PartialState().num_processes
+        return outline
 
     def stateful_dataset(self) -> Any:
         return None
@@ -174,8 +190,11 @@ class _Stream(_Prepared):
         self._dataset, self._is_shard = dataset, isinstance(dataset, IterableDatasetShard)
         # A shard hides its dataset's state from torchdata, and fills up its last batch from its first.
         cls = DataLoader if self._is_shard else type(inner)
-        self._inner = cls(dataset, **{name: getattr(inner, name) for name in _STREAM_OPTIONS})
+        self._inner = cls(dataset, **{name: getattr(inner, name) for name in (*_STREAM_OPTIONS, *self._batching())})
         self.can_go_on_from_state = not self._is_shard or dataset.drop_last
+
+    def _batching(self) -> tuple[str, ...]:
+        return "batch_size", "drop_last"
 
     def attributes(self) -> dict[str, Any]:
         return Loader(self._own_dataset()).attributes()
@@ -194,9 +213,8 @@ class _Stream(_Prepared):
         return None if self._inner.num_workers else self._own_dataset()
 
     def stateful_dataset(self) -> Any:
-        return (
-            self._inner if hasattr(self._inner, "state_dict") else Loader(self.innermost_dataset()).stateful_dataset()
-        )
+        is_torchdatas = hasattr(self._inner, "state_dict")
+        return self._inner if is_torchdatas else Loader(self.innermost_dataset()).stateful_dataset()
 
     def dataset_state_in(self, stored: Mapping[str, Any]) -> Any:
         """Early releases stored the state of torchdata's loader for a shard too."""
@@ -206,7 +224,7 @@ class _Stream(_Prepared):
         dataset = scratch_copy(self._dataset)
         if self._is_shard:
             dataset.dataset = scratch_copy(dataset.dataset)
-        return _Stream(self._delivery, dataset)
+        return type(self)(self._delivery, dataset)
 
     def stream(self) -> Iterable[Any]:
         size, batches = self._delivery.group_size, iter(self._inner)
@@ -214,6 +232,25 @@ class _Stream(_Prepared):
 
     def _own_dataset(self) -> Any:
         return self._dataset.dataset if self._is_shard else self._dataset
+
+
+class _StatefulMapStyle(_Stream):
+    """Its dataset or a sampler has a state, which torchdata's loader keeps. So it is read as a stream is."""
+
+    def _batching(self) -> tuple[str, ...]:
+        return ("batch_size", "sampler") if self.source.batch_sampler is None else ("batch_sampler",)
+
+    def rank_and_size(self) -> tuple[int, int]:
+        """All ranks must draw one order."""
+        return 0, super().rank_and_size()[1]
+
+    def stream(self) -> Iterable[Any]:
+        """A trial shares the samplers, and may have taken them to the next epoch."""
+        self.set_epoch(self.source.iteration)
+        for sampler in self.samplers():
+            if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
+                generator.manual_seed(draw_seed())
+        return super().stream()
 
 
 def _groups(items: Iterator[Any], size: int, *, drops_last: bool = False) -> Iterator[list[Any]]:

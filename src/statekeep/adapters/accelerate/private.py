@@ -38,7 +38,8 @@ def repeats_batches(dispatcher: Any) -> bool:
 
 def active_loaders() -> list[Any]:
     """Those whose pass has begun and not ended."""
-    return [loader for loader in GradientState().dataloader_references if loader is not None]
+    loaders = GradientState().dataloader_references if has_made_an_accelerator() else []
+    return [loader for loader in loaders if loader is not None]
 
 
 def prepared_loaders(accelerator: Any) -> list[Any]:

@@ -15,7 +15,7 @@ _COUNT_AT_FIRST_LOAD: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDic
 
 
 class LoaderProgress(PerRankStateful):
-    """What the order of a prepared loader's next pass follows from. A place within a pass is a `Resumable`'s to keep."""
+    """What the order of a prepared loader's next pass follows from. A `Resumable` keeps the place within one."""
 
     def __init__(self, prepared: Any) -> None:
         self._loader = prepared

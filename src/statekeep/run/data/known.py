@@ -5,6 +5,7 @@ The second is a guess. So the run watches the loaders that come later, and warns
 
 import dataclasses
 import enum
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,7 +17,7 @@ from statekeep.errors import warn
 from statekeep.run.data import resumable
 from statekeep.run.data.resumable import Resumable
 from statekeep.run.record import LoaderFacts, Slot
-from statekeep.run.state.parts import Parts, Path
+from statekeep.run.state.parts import Parts, name_of
 
 _STATELESS_KEPT = 4
 """How many loaders without a state of their own are remembered, so that their persistent workers live on."""
@@ -73,6 +74,9 @@ class Known:
 class KnownLoaders:
     def __init__(self, stored: list[tuple[LoaderFacts, dict[str, Any]]], rank: int, parts: Parts) -> None:
         self._rank, self._parts = rank, parts
+        for facts, _ in stored:
+            if facts.name is not None and facts.looks is not None:  # `rename` may have changed it.
+                facts.looks = _hash(facts.name)
         self._known = [Known(facts, stored=state) for facts, state in stored]
         """The one that was used last comes last."""
         self._next_number = max((facts.number + 1 for facts, _ in stored), default=0)
@@ -103,6 +107,7 @@ class KnownLoaders:
         if known.loader is None:
             known.loader, known.is_temporary = loader, is_temporary
             known.facts.kind, known.facts.looks = loader.kind(), None if loader.is_in_memory else self._looks(loader)
+            known.facts.name = self._name_in_state(loader)
         if slot is not None and slot not in known.facts.slots:
             known.facts.slots.append(slot)
         return known
@@ -175,7 +180,7 @@ class KnownLoaders:
     def _can_be_tried(self, loader: Loader) -> bool:
         """Whether it is a stream that is best known by the batches which a stored state makes it give."""
         is_stream = loader.stateful_dataset() is not None and not isinstance(loader.source, Resumable)
-        return is_stream and self._path_in_state(loader) is None
+        return is_stream and self._name_in_state(loader) is None
 
     def _near_misses(
         self, loader: Loader, slot: Slot | None, waiting: list[Known], *, spans_passes: bool
@@ -200,7 +205,7 @@ class KnownLoaders:
             guess, taker = known.guess, known.loader
             if guess is None or taker is None or not known.guess_matters or known.is_abandoned:
                 continue
-            is_certain = guess.facts.kind is None or self._path_in_state(taker) is not None
+            is_certain = guess.facts.kind is None or self._name_in_state(taker) is not None
             if not is_certain and self._likeness(loader, slot, guess.facts, guess.state) >= guess.likeness:
                 known.guess = None
                 warn(
@@ -228,26 +233,32 @@ class KnownLoaders:
 
     def _facts_now(self, known: Known) -> LoaderFacts:
         facts, loader = known.facts, known.loader
-        looks = self._looks(loader) if loader is not None and loader.is_in_memory else facts.looks
-        looks = None if known.is_abandoned else looks  # No later loader can be this one.
+        if loader is not None and loader.is_in_memory:
+            facts = msgspec.structs.replace(facts, looks=self._looks(loader), name=self._name_in_state(loader))
+        looks = None if known.is_abandoned else facts.looks  # No later loader can be this one.
         is_remade = facts.is_remade or known.is_abandoned
         return msgspec.structs.replace(facts, looks=looks, is_remade=is_remade, has_own_state=known.has_own_state)
 
     def _looks(self, loader: Loader) -> int:
         """One that is in the state has a name there."""
-        path = self._path_in_state(loader)
-        if path is None and loader.is_in_memory:
+        if (name := self._name_in_state(loader)) is not None:
+            return _hash(name)
+        if loader.is_in_memory:
             return spread_hash(loader.source)
         # Programs tell a dataset each epoch's number, as with `set_epoch`.
         attributes = {name: value for name, value in loader.attributes().items() if name.strip("_") != "epoch"}
-        return xxh3_64_intdigest(ascii(path or [loader.outline(), attributes]).encode())
+        return _hash([loader.outline(), attributes])
 
-    def _path_in_state(self, loader: Loader) -> Path | None:
+    def _name_in_state(self, loader: Loader) -> str | None:
         parts = self._parts.all()
-        if hasattr(loader.source, "state_dict"):  # It may be in a list of loaders, which is one part.
+        if hasattr(loader.source, "state_dict") or isinstance(loader.source, Iterator):  # A list of such is one part.
             lists = {path: part for path, part in parts.items() if type(part) in (list, tuple)}
             parts |= {(*path, at): item for path, part in lists.items() for at, item in enumerate(part[:_MOST_LISTED])}
-        return next((path for path, value in parts.items() if value is loader.source), None)
+        return next((name_of(path) for path, value in parts.items() if value is loader.source), None)
+
+
+def _hash(value: object) -> int:
+    return xxh3_64_intdigest(ascii(value).encode())
 
 
 def _was_used_at(slot: Slot | None, facts: LoaderFacts) -> bool:
