@@ -25,6 +25,7 @@ SIGNATURES = {
     "average": "sources, dest, *, weights=None, root=None, overwrite=False, decryption_key=None",
     "register": "cls, *, name, to_state, from_state",
     "resumable": "loader",
+    "trainable": "model",
     "PerRank": "value",
     "Keep": "*, last=None, best=None, metric=None, mode='min', every=None",
     "Run": "folder, state=None, *, every=None, keep=None, resume='latest', name='step_{step:08d}', background=True, "
@@ -131,3 +132,4 @@ def test_the_lightning_plug_in():
 def test_importing_loads_no_framework_and_no_extra():
     loaded = set(python("import sys, statekeep; print(*sys.modules)").stdout.split())
     assert not loaded & {"torch", "jax", "lightning", "mpi4py", "obstore", "h5py", "typer", "rich", "zstandard"}
+    assert not loaded & {"transformers", "peft", "huggingface_hub"}

@@ -7,6 +7,7 @@ from statekeep.api.diff import Change, Diff, diff
 from statekeep.api.inspect import ArrayInfo, Checkpoint, Verification, open, verify
 from statekeep.api.load import load, restore
 from statekeep.api.save import save
+from statekeep.api.trainable import trainable
 from statekeep.errors import (
     CheckpointError,
     CheckpointWarning,
@@ -50,5 +51,6 @@ __all__ = [
     "restore",
     "resumable",
     "save",
+    "trainable",
     "verify",
 ]

@@ -102,6 +102,16 @@ def test_a_trainers_checkpoint_and_an_adapter_that_transformers_holds(tmp_path):
         sk.restore(make(), tmp_path)
 
 
+def test_an_adapter_that_was_injected_or_has_been_merged_away(tmp_path):
+    (model := make()).save_pretrained(tmp_path / "adapter")
+    injected = peft.inject_adapter_in_model(lora(), base(), "mine")
+    sk.restore(injected, tmp_path / "adapter")
+    assert_same(output(injected), output(model))
+    (merged := model.merge_and_unload()).save_pretrained(tmp_path / "merged")
+    sk.restore(other := make().unload(), tmp_path / "merged")
+    assert_same(output(other), output(merged))
+
+
 @pytest.mark.parametrize(
     ("config", "named"),
     [
@@ -160,6 +170,10 @@ def test_what_would_be_silently_wrong_is_refused_with_a_way_out(tmp_path):
         sk.restore(merged, tmp_path / "lora")
     with pytest.raises(sk.MismatchError, match="get_peft_model"):
         sk.restore(base(), tmp_path / "lora")
+
+    make(sparse := peft.ShiraConfig(r=1, target_modules=["q_proj"])).save_pretrained(tmp_path / "shira")
+    with pytest.raises(sk.MismatchError, match="PeftModel.from_pretrained"):
+        sk.restore(make(sparse), tmp_path / "shira")
 
     (model := make(peft.PromptEncoderConfig(**PROMPT))).save_pretrained(tmp_path / "encoder")
     with pytest.raises(sk.MismatchError, match="inference_mode=True"):

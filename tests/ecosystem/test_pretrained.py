@@ -110,6 +110,13 @@ def test_a_model_is_found_in_wrappers_and_in_other_modules(saved, tmp_path):
     assert_same([state_of(wrapped), state_of(inner), state_of(sk.load(tmp_path, like=make()))], [saved] * 3)
 
 
+def test_fused_weights_of_many_blocks(tmp_path):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 512}
+    (model := make(**sizes)).save_pretrained(tmp_path)
+    sk.restore(fresh := make(**sizes), tmp_path)
+    assert_same(state_of(fresh), state_of(model))
+
+
 def test_fused_weights_are_cast_and_fill_the_meta_device(saved, tmp_path):
     sk.restore(half := make().to(torch.bfloat16), tmp_path)
     assert_same(state_of(half), state_of(type(half).from_pretrained(tmp_path, dtype=torch.bfloat16)))

@@ -8,7 +8,7 @@ import pathlib
 import re
 import urllib.parse
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from statekeep.errors import printable, require
 from statekeep.storage.base import Lock, Path, Place, no_guard
@@ -17,7 +17,15 @@ from statekeep.storage.local.reader import LocalReader
 
 SCHEME = "hf://"
 
+_TIMEOUT = 60
 _URL = re.compile(r"(?P<model>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<key>.*))?")
+
+
+class _Commit(NamedTuple):
+    hash: str
+    files: list[str]
+    is_from_cache: bool
+    """Whether the Hub was out of reach. Then only the files that have been downloaded are known."""
 
 
 class _Repository:
@@ -26,32 +34,41 @@ class _Repository:
     def __init__(self, model: str, revision: str | None) -> None:
         self.url = f"{SCHEME}{model}@{revision}" if revision else f"{SCHEME}{model}"
         self._model, self._revision = model, revision and urllib.parse.unquote(revision)
+        self._is_recorded = False
 
     @property
     def _client(self) -> Any:
         return require("huggingface_hub", extra="hub", purpose=f"Reading {self.url}")
 
     @functools.cached_property
-    def _snapshot(self) -> pathlib.Path:
-        """The commit's folder in the cache. This downloads no file, and serves offline what has been downloaded."""
-        with self._requesting(self.url):
-            return pathlib.Path(self._client.snapshot_download(self._model, revision=self._revision, allow_patterns=[]))
-
-    @functools.cached_property
-    def files(self) -> list[str]:
-        snapshot = self._snapshot
+    def commit(self) -> _Commit:
         try:
             with self._requesting(self.url):
-                return list(self._client.list_repo_files(self._model, revision=snapshot.name))
-        except OSError:
-            if cached := [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]:
-                return cached
-            raise
+                info = self._client.model_info(self._model, revision=self._revision, timeout=_TIMEOUT)
+        except ConnectionError:
+            if (cached := self._cached_commit()) is None:
+                raise
+            return cached
+        return _Commit(info.sha, [file.rfilename for file in info.siblings or ()], is_from_cache=False)
+
+    def _cached_commit(self) -> _Commit | None:
+        with contextlib.suppress(OSError):
+            options: dict[str, Any] = {"revision": self._revision, "allow_patterns": [], "local_files_only": True}
+            folder = pathlib.Path(self._client.snapshot_download(self._model, **options))
+            files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+            return _Commit(folder.name, files, is_from_cache=True) if files else None
+        return None
 
     def download(self, key: str) -> str:
-        commit = self._snapshot.name
-        with self._requesting(f"{self.url}/{key}"):
-            return str(self._client.hf_hub_download(self._model, key, revision=commit))
+        commit, url = self.commit, f"{self.url}/{key}"
+        if key not in commit.files and not commit.is_from_cache:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
+        with self._requesting(url):
+            if not self._is_recorded and not commit.is_from_cache:
+                # Only a download by the branch's name tells the cache which commit to serve offline.
+                self._client.hf_hub_download(self._model, key, revision=self._revision)
+                self._is_recorded = True
+            return str(self._client.hf_hub_download(self._model, key, revision=commit.hash))
 
     @contextlib.contextmanager
     def _requesting(self, url: str) -> Iterator[None]:
@@ -67,15 +84,19 @@ class _Repository:
             raise FileNotFoundError(errno.ENOENT, message, url) from error
         except errors.RevisionNotFoundError as error:
             raise FileNotFoundError(errno.ENOENT, "The model has no such branch, tag or commit", url) from error
-        except errors.LocalEntryNotFoundError as error:
-            reason = printable(error.__cause__ or "offline mode is on")
-            raise ConnectionError(f"{url} is not in the cache, and the Hub did not give it: {reason}") from error
-        except errors.EntryNotFoundError as error:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from error
+        except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+            raise _out_of_reach(url, error.__cause__ or error) from error
         except Exception as error:
-            if not type(error).__module__.startswith("httpx"):
+            if not isinstance(error, errors.HfHubHTTPError) and not type(error).__module__.startswith("httpx"):
                 raise
-            raise ConnectionError(f"{url}: the Hub did not answer: {printable(error)}") from error
+            if getattr(getattr(error, "response", None), "status_code", None) == 404:
+                raise FileNotFoundError(errno.ENOENT, "The Hub has no such model, revision or file", url) from error
+            raise _out_of_reach(url, error) from error
+
+
+def _out_of_reach(url: str, cause: BaseException) -> ConnectionError:
+    reason = printable(str(cause).strip().partition("\n")[0])
+    return ConnectionError(f"{url} is not in the cache, and the Hub did not give it: {reason}")
 
 
 class HubPath(Path):
@@ -108,11 +129,11 @@ class HubPath(Path):
         return HubPath(self._repository, f"{self._key}/{name}")
 
     def kind(self) -> Literal["file", "folder"] | None:
-        return "file" if self._key in self._repository.files else "folder" if self.names() else None
+        return "file" if self._key in self._repository.commit.files else "folder" if self.names() else None
 
     def names(self) -> list[str]:
         prefix = f"{self._key}/".lstrip("/")
-        inside = (file.removeprefix(prefix) for file in self._repository.files if file.startswith(prefix))
+        inside = (file.removeprefix(prefix) for file in self._repository.commit.files if file.startswith(prefix))
         return sorted({file.partition("/")[0] for file in inside})
 
     def open(self) -> Reader:

@@ -49,7 +49,7 @@ def _is_of_transformers(model: object) -> bool:
 
 
 def translate(model: Any, saved: Saved) -> Translation:
-    wanted = modules.as_branch(model).items.keys()
+    wanted = modules.ModelState(model).items.keys()
     if has_adapters(model):
         from statekeep.adapters.huggingface import peft_adapters
 

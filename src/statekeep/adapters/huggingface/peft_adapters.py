@@ -5,7 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from peft import get_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
 
 from statekeep.adapters.huggingface import adapter_config, private
 from statekeep.adapters.huggingface.base import Saved, Translated, Translation
@@ -55,8 +56,8 @@ def _is_adapter_file(saved: Saved, adapter: str) -> bool:
 
 def _choose_adapter(model: Any, folder_name: str) -> str:
     """`save_pretrained` gives each adapter but the default one a folder of its name."""
-    active = model.active_adapters
-    candidates = (folder_name, "default", *(active() if callable(active) else active), *model.peft_config)
+    layers = (module for module in model.modules() if isinstance(module, PeftModel | BaseTunerLayer))
+    candidates = (folder_name, "default", *getattr(next(layers, None), "active_adapters", ()), *model.peft_config)
     return next(name for name in candidates if name in model.peft_config)
 
 
