@@ -1,8 +1,7 @@
 """Hyperparameters as inert data, with a recipe for each that says what it was.
 
 A recipe is None for a value that comes back by itself. Otherwise it is a dict with the value's `kind`, and for a value
-that holds others the recipes of its `items`.
-docs/format.md lists the kinds, and `rebuilding.py` follows them.
+that holds others the recipes of its `items`. docs/format.md lists the kinds, and `rebuilding.py` follows them.
 """
 
 import argparse
