@@ -61,7 +61,7 @@ class ArrayType(abc.ABC):
         """With `copy`, the array is left alone and another like it is made."""
 
     def has_parts(self, value: Any) -> bool:
-        """Whether it is a composite, as a sparse tensor is. The next two then stand in for `capture` and `target`."""
+        """Whether it is a composite, as a sparse tensor is. `capture` and `target` take none of those."""
         return False
 
     def capture_node(self, value: Any) -> Array | Branch:
@@ -69,6 +69,10 @@ class ArrayType(abc.ABC):
 
     def plan_parts(self, value: Any, name: str, context: "MatchContext", *, copy: bool) -> Callable[[], Any]:
         """Call the result for the filled array or its copy. Raises `DoesNotFit` before anything is planned."""
+        raise NotImplementedError
+
+    def copy_parts(self, value: Any) -> Any:
+        """A deep copy of a composite, which `copy.deepcopy` may not be able to make."""
         raise NotImplementedError
 
     def is_on_host(self, value: Any) -> bool:

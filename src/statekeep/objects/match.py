@@ -12,11 +12,12 @@ from statekeep.adapters import table as adapters
 from statekeep.adapters.base import CustomMatch, LiveBranch, Refused, Role
 from statekeep.adapters.registered import PerRank
 from statekeep.adapters.table import NOT_PLAIN
-from statekeep.errors import UnsupportedValueError, listing
+from statekeep.errors import UnsupportedValueError
 from statekeep.objects import updates
 from statekeep.objects.ledger import Findings, Ledger
 from statekeep.objects.leeway import NO_LEEWAY, Leeway
 from statekeep.objects.match_arrays import ArrayMatcher
+from statekeep.objects.running import excuse_running_values
 from statekeep.objects.updates import Update
 from statekeep.runtime.collector import gc_paused
 from statekeep.snapshot import running
@@ -70,18 +71,8 @@ def _match_as_named(target: object, snapshot: Snapshot, name_filter: NameFilter,
     if leeway.keeps_ties:
         arrays.share_with_new_entries()
     findings = ledger.close()
-    _excuse_running_values(findings, snapshot)
+    excuse_running_values(findings, snapshot, walk.running_names)
     return Match(target, snapshot, copy, findings, ledger.reads, update, walk.meta_checks)
-
-
-def _excuse_running_values(findings: Findings, snapshot: Snapshot) -> None:
-    """A model fits with or without them. Only a file of our own, which has an identity, is expected to have any."""
-    findings.unexpected = [name for name in findings.unexpected if not running.is_within(name)]
-    if absent := list(filter(running.is_within, findings.missing)):
-        findings.missing = [name for name in findings.missing if name not in absent]
-        if snapshot.identity or not findings.restored:
-            rows = listing([(name.removesuffix(running.KEY).rstrip("./") or "the target", "") for name in absent])
-            findings.warnings.append(f"holds no running values for these metrics, which keep their own:\n{rows}")
 
 
 class _Mode(NamedTuple):
@@ -90,6 +81,7 @@ class _Mode(NamedTuple):
     """These containers came from an object's `state_dict`, and may be its own, so they must not be changed."""
     takes_extra_entries: bool = False
     """Entries that only the file has are handed over too."""
+    is_in_model: bool = False
 
     @property
     def may_change_containers(self) -> bool:
@@ -104,6 +96,7 @@ class _Walk:
         self._limits = Limits()
         self._deep_copies: dict[int, Any] = {}
         self.custom_matches: list[CustomMatch] = []
+        self.running_names: set[str] = set()
         self.meta_checks: list[tuple[str, Callable[[], list[str]]]] = []
 
     def visit(self, value: Any, name: str | None, mode: _Mode) -> Update | None:
@@ -113,7 +106,7 @@ class _Walk:
             if (array_type := adapters.array_type(value)) is not None:
                 if mode.takes_extra_entries and 0 in getattr(value, "shape", ()):  # An empty array that grows.
                     return self._take_whole(value, name, mode)
-                return self._arrays.match(array_type, value, name or "", copy=mode.copy)
+                return self._arrays.match(array_type, value, name or "", copy=mode.copy, is_in_model=mode.is_in_model)
             if adapters.as_plain(value) is not NOT_PLAIN:
                 return self._plain(value, name, mode)
             if (live := adapters.as_branch(value)) is None:
@@ -123,7 +116,7 @@ class _Walk:
                 return None
             raise UnsupportedValueError(f"{place_in_tree(name)} {refusal}, or leave it out with exclude.") from None
         if mode.copy and live.load and (live.role.reports_its_state or live.role is Role.OPAQUE):
-            return self._deep_copy(value, name)
+            return self._deep_copy(value, live, name)
         self._limits.enter(value, len(live.items), name)
         update = self._branch(value, live, name, mode)
         self._limits.leave(value)
@@ -148,8 +141,12 @@ class _Walk:
             return updates.refill(value, new_value)
         return Update(new_value, True)
 
-    def _deep_copy(self, value: Any, name: str | None) -> Update:
+    def _deep_copy(self, value: Any, live: LiveBranch, name: str | None) -> Update:
         """A stateful object can only be filled in place, so a copy of it is."""
+        for item in live.items.values():
+            if (array_type := adapters.array_type(item)) and array_type.has_parts(item):
+                self._deep_copies.setdefault(id(item), array_type.copy_parts(item))
+                self._deep_copies.setdefault(id(self._deep_copies), []).append(item)  # As `deepcopy` keeps it alive.
         duplicate = deepcopy(value, self._deep_copies)  # One memo, so an optimizer gets its model's copy.
         update = self.visit(duplicate, name, _Mode())
         return Update(update.apply if update else lambda: duplicate, True)
@@ -188,7 +185,7 @@ class _Walk:
 
     def _branch(self, value: Any, live: LiveBranch, name: str | None, mode: _Mode) -> Update | None:
         if live.for_restore is not None:
-            live = live.for_restore(self._ledger, name)
+            live = self._for_restore(live, live.for_restore(self._ledger, name), name)
         self._ledger.allow_missing(prefix_of(name) + key for key in live.may_be_absent)
         if live.role is Role.OPAQUE:
             return self._opaque(value, live, name)
@@ -202,7 +199,9 @@ class _Walk:
 
         inner = mode
         if live.role.reports_its_state:
-            inner = _Mode(in_reported_state=True, takes_extra_entries=live.role is Role.STATEFUL)
+            inner = _Mode(
+                in_reported_state=True, takes_extra_entries=live.role is Role.STATEFUL, is_in_model=live.has_fixed_keys
+            )
         stored = self._stored.branches.get(name)
         keys = self._keys_after_reshaping(live, stored, name) if stored and self._ledger.leeway.names else None
         if keys is not None:
@@ -219,6 +218,15 @@ class _Walk:
         return updates.update_branch(
             value, live, children, attrs, keys, copy=mode.copy, may_change=mode.may_change_containers
         )
+
+    def _for_restore(self, live: LiveBranch, adapted: LiveBranch, name: str | None) -> LiveBranch:
+        """An array that its owner fills by itself still has its name, by which an optimizer knows it."""
+        for key in (key for key in live.items if key not in adapted.items):
+            if (array_type := adapters.array_type(item := live.items[key])) is not None:
+                self._ledger.note_array(prefix_of(name) + key_name(key), item, array_type.identity(item))
+            elif running.is_key(key):
+                self.running_names.add(prefix_of(name) + key)
+        return adapted
 
     def _keys_after_reshaping(self, live: LiveBranch, stored: Branch, name: str | None) -> dict[Any, None] | None:
         """In their order. None if the branch keeps the keys that it has."""

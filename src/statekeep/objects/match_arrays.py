@@ -15,6 +15,7 @@ from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Node
 
 _ABSENT: Node = object()
+_MOST_TO_CONVERT = 64 << 20
 
 
 class _Matched(NamedTuple):
@@ -31,7 +32,7 @@ class ArrayMatcher:
         """By identity, each live array under the first of its names that the file has."""
         self._not_in_file: list[tuple[Hashable, str]] = []
 
-    def match(self, array_type: ArrayType, value: Any, name: str, *, copy: bool) -> Update | None:
+    def match(self, array_type: ArrayType, value: Any, name: str, *, copy: bool, is_in_model: bool) -> Update | None:
         ledger, identity = self._ledger, array_type.identity(value)
         ledger.note_array(name, value, identity)
         stored = ledger.stored.leaves.get(name, _ABSENT)
@@ -60,6 +61,9 @@ class ArrayMatcher:
                 target = array_type.target(value, copy=copy)
                 wanted = target.array
                 if type(stored) is not Array or stored.shape != wanted.shape or stored.dtype != wanted.dtype:
+                    if is_in_model and type(stored) is Array and (same := _same_values(stored, wanted)):
+                        ledger.findings.cast += [name] * (stored.dtype != wanted.dtype)
+                        stored = same
                     stored = _fitted(stored, wanted, exact_types=ledger.exact_types)
                 ledger.plan_read(name, stored, target)
                 update = updates.finish_array(target)
@@ -91,6 +95,20 @@ def _same_entry(first: Node, second: Node) -> bool:
         same_keys = first.items.keys() == second.items.keys()
         return same_keys and all(_same_entry(node, second.items[key]) for key, node in first.items.items())
     return transfer.same_bytes(first, second) if type(first) is Array else bool(first == second)
+
+
+def _same_values(stored: Array, wanted: Array) -> Array | None:
+    """A model's mask or counter in the type that the model has for it now, if that changes no value."""
+    if stored.shape == (1,) and not wanted.shape:
+        stored = Array(stored.dtype, (), stored.pieces)
+    if stored.shape != wanted.shape or stored.dtype == wanted.dtype or wanted.dtype.kind not in "biu":
+        return stored
+    if stored.nbytes > _MOST_TO_CONVERT or not (stored.dtype.kind in "biu" or dtypes.is_float(stored.dtype)):
+        return None
+    values = stored.numpy()
+    with np.errstate(all="ignore"):
+        converted = values.astype(wanted.dtype)
+    return Array.of(converted) if (converted == values).all() else None
 
 
 def _fitted(stored: Node, wanted: Array, *, exact_types: bool) -> Array:

@@ -24,14 +24,18 @@ def is_key(key: object) -> bool:
     return type(key) is str and (key == KEY or key.endswith("." + KEY))
 
 
-def is_within(name: str) -> bool:
-    """Whether the entry of this name is a running value."""
-    return KEY in name and any(map(is_key, name.split("/")))
+def metric_name(name: str) -> str:
+    """That of the metric whose running values have this name."""
+    return name.removesuffix(KEY).rstrip("./")
 
 
 def keys_in(node: Node) -> list[str]:
     is_model = type(node) is Branch and "_metadata" in node.attrs
     return list(filter(is_key, node.items)) if is_model else []
+
+
+def names(tree: Node) -> list[str]:
+    return [prefix_of(name) + key for name, branch in trees.branches(tree) for key in keys_in(branch)]
 
 
 def own_items(branch: Branch) -> dict[Any, Node]:

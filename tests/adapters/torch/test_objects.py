@@ -55,12 +55,12 @@ def test_conjugate_and_negative_views_hold_their_values(path):
     assert torch.equal(target, values)
 
 
-@pytest.mark.filterwarnings("ignore:.*quantiz")
+@pytest.mark.filterwarnings("ignore:.*nested")
 @pytest.mark.parametrize(
     ("make", "word"),
     [
-        (lambda: torch.eye(2).to_sparse(), "sparse"),
-        (lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8), "quantized"),
+        (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "nested"),
+        (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged), "own way"),
         (lambda: torch.ones(2, device="meta"), "meta"),
         (lambda: nn.LazyLinear(2).weight, "lazy"),
     ],

@@ -43,6 +43,37 @@ def test_every_name_in_the_file_is_used_by_a_test_here():
         assert defined == used(file.read())
 
 
+def test_a_sparse_tensors_indices():
+    assert private.sparse_indices(torch.sparse_coo_tensor([[1, 1]], [2, 3], check_invariants=True)).tolist() == [[1, 1]]
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_empty_quantized_tensors():
+    assert private.empty_quantized((2,), torch.qint8, 0.5, 1, None, "cpu").q_scale() == 0.5
+    by_channel = private.empty_quantized((2,), torch.qint8, torch.ones(2), torch.tensor([3, 4]), 0, "cpu")
+    assert by_channel.q_per_channel_zero_points().tolist() == [3, 4]
+
+
+def test_a_modules_load_hooks_and_children():
+    layer = torch.nn.BatchNorm1d(1)
+    layer.register_load_state_dict_pre_hook(print)
+    layer.register_load_state_dict_post_hook(repr)
+    (method, *before), after = private.load_hooks(layer)
+    assert (method.__module__, before, after) == (type(layer).__module__, [print], [repr])
+    private.children(parent := torch.nn.Module())["train"] = layer
+    assert "train.weight" in parent.state_dict()
+
+
+def test_which_wrappers_leave_their_child_out_of_the_keys():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+
+    wrapped = checkpoint_wrapper(torch.nn.Linear(1, 1, bias=False))
+    assert list(wrapped.state_dict()) == ["weight"] and not private.is_fsdp(wrapped)
+    assert (*dict(wrapped.named_children()), FSDP_WRAPPED_MODULE) == private.CHILDREN_NOT_IN_KEYS
+    assert private.is_fsdp(torch.nn.ModuleDict({FSDP_WRAPPED_MODULE: wrapped}))
+
+
 class ShowsItsWorker(torch.utils.data.IterableDataset):
     def __iter__(self):
         info = torch.utils.data.get_worker_info()

@@ -20,7 +20,8 @@ class UnknownName(Exception):
 
 def safe_globals() -> dict[str, Any]:
     """By dotted name, what the program lets `torch.load` make from a file."""
-    found = (item[0] if type(item) is tuple else item for item in torch.serialization.get_safe_globals())
+    listed: list[Any] = torch.serialization.get_safe_globals()
+    found = (item[0] if type(item) is tuple else item for item in listed)
     return {class_name(item): item for item in found if hasattr(item, "__qualname__")}
 
 
@@ -41,7 +42,7 @@ def _encoded(value: Any, named: dict[str, Any]) -> Any:
     def fields(items: Mapping[Any, Any]) -> list[Any]:
         return [[_encoded(key, named), _encoded(item, named)] for key, item in items.items()]
 
-    cls = type(value)
+    cls: Any = type(value)
     if cls in SCALARS:
         return value
     if cls in _SEQUENCES.values():

@@ -118,7 +118,7 @@ def _quantized(parts: Parts) -> torch.Tensor:
         raise ValueError("its integers do not fill its shape")
     if axis is not None and not parts["scale"].shape == parts["zero_point"].shape == (shape[axis],):
         raise ValueError("its scales do not fit its shape")
-    new = private.empty_quantized(shape, dtype, parts["scale"], parts["zero_point"], axis, stored.device)
+    new: torch.Tensor = private.empty_quantized(shape, dtype, parts["scale"], parts["zero_point"], axis, stored.device)
     memory = torch.empty(0, dtype=torch.uint8, device=stored.device).set_(new.untyped_storage())
     memory[: stored.nbytes] = stored.reshape(-1).view(torch.uint8)
     return new

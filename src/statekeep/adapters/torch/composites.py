@@ -1,6 +1,7 @@
 """Save and restore composites, the tensors that are made of parts: sparse, quantized, and subclasses like torchao's."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -35,8 +36,14 @@ class _AnyTensor(tensors.DenseTensor):
 
     def plan_parts(self, value: torch.Tensor, name: str, context: MatchContext, *, copy: bool) -> _Planned:
         stored = context.stored[name or None]
+        if value.is_quantized and type(stored) is Array:
+            stored = _with_its_scales(value, stored, name, context)
         _check(value, stored, name, context)
         return _plan(value, stored, name, context, copy)
+
+    def copy_parts(self, value: torch.Tensor) -> torch.Tensor:
+        plain = value.detach()
+        return tensors.with_role_of(value, plain.clone() if composite_parts.is_sparse(value) else deepcopy(plain))
 
 
 TENSOR = _AnyTensor()
@@ -64,6 +71,20 @@ def _put_together(parts: Parts, known: Mapping[str, Any], what: str) -> torch.Te
         return composite_parts.put_together(parts, known)
     except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, AssertionError) as error:
         raise damaged(f"A stored tensor, {printable(what)},", error) from error
+
+
+def _with_its_scales(value: torch.Tensor, integers: Array, name: str, context: MatchContext) -> Node:
+    """A quantized tensor that `torch.save` wrote is read as its integers, with its scales as entries under it."""
+    keys = ("q_scale", "q_zero_point", "q_scales", "q_zero_points", "q_axis")
+    names = [each for key in keys if (each := f"{name}/{key}") in context.stored.leaves]
+    if len(names) < 2 or not _same_form(integers, value.int_repr()):
+        return integers
+    for each in names:
+        context.mark_used(each)
+    scale, zero_point, axis, *_ = (*(context.stored.leaves[each] for each in names), None)
+    items = {"dtype": str(value.dtype), "shape": tuple(value.shape), "int_repr": tensors.as_torch(integers)}
+    items |= {"scale": tensors.as_torch(scale), "zero_point": tensors.as_torch(zero_point), "axis": axis}
+    return Branch("object", items, {composites.DESCRIPTION: describe(value)})
 
 
 def _known_names(template: Any, stored: Branch) -> dict[str, Any]:

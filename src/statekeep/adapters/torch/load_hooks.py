@@ -53,7 +53,8 @@ class Planner:
     ) -> None:
         """`items` are the model's entries, less those that are matched in any shape."""
         self._names, self._items, self._prefix, self._context = names, items, prefix, context
-        self._stored = {key_name(key): node for key, node in stored.items.items()}
+        keys = (key_name(key).partition("/")[0] for key in stored.items)  # A flat file has nested entries' whole names.
+        self._stored = {key: context.stored[prefix + key] for key in keys}
         self._versions = stored.attrs.get("_metadata", {})
         self._plan = Plan()
 
@@ -93,13 +94,13 @@ class Planner:
             return True
         if not torch.is_tensor(item):
             return type(item) is not list or type(node) is not Branch or len(item) in (0, len(node.items))
-        if composite_parts.is_composite(item):
-            return composites.description(node) == composite_parts.describe(item)
+        if found := composites.description(node):
+            return found == composite_parts.describe(item)
         return type(node) is Array and node.shape == item.shape
 
     def _keep_old_values(self, path: str, names: list[str], *, may_rehearse: bool) -> None:
         filled = {name: item for name in names if torch.is_tensor(item := self._items.get(name)) and not item.is_meta}
-        filled = {name: item for name, item in filled.items() if name in self._stored and type(item) is not tuple}
+        filled = {name: item for name, item in filled.items() if name in self._stored}
         direct: set[str] = set()
         if sum(getattr(self._stored[name], "nbytes", rehearsal.LARGE) for name in filled) > _MOST_TO_COPY:
             if not may_rehearse or not self._can_rehearse(path):

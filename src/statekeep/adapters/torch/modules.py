@@ -35,7 +35,7 @@ class ModelState:
         self._keys = {names.name(key): key for key in self._state}
         self.items = {name: self._state[key] for name, key in self._keys.items()}
         """The entries of its state dict."""
-        found = metrics.outermost(names.modules.items())
+        found = metrics.outermost(names.modules.items()) if metrics.are_in_use() else {}
         self._metrics = {f"{path}.{running.KEY}".lstrip("."): metric for path, metric in found.items()}
 
     def branch(self, only: Callable[[str], bool] | None = None) -> LiveBranch:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from statekeep.adapters.torch import private, tensors
+from statekeep.adapters.torch import composites, private
 from statekeep.adapters.torch.composite_parts import is_composite
 
 LARGE = 1 << 20
@@ -148,7 +148,7 @@ def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
     if torch.nn.parameter.is_lazy(tensor):
         return copy.deepcopy(tensor) if isinstance(tensor, torch.nn.Parameter) else type(tensor)()
     if is_composite(tensor):
-        return tensors.with_role_of(tensor, copy.deepcopy(tensor.detach()))
+        return composites.TENSOR.copy_parts(tensor)
     if tensor.nbytes < LARGE:
         new = tensor.detach().clone()
     elif tensor.is_cpu:

@@ -19,12 +19,19 @@ from statekeep.snapshot.dtypes import DType, NDArray
 from statekeep.snapshot.values import Tagged
 from statekeep.storage.fileobject import StreamReader
 
+_QUANTIZED_DTYPES = frozenset(f"torch.{name}" for name in ("qint8", "quint8", "qint32", "quint4x2", "quint2x4"))
+
 
 def dtype_named(name: str) -> DType | None:
     try:
         return dtypes.parse(name[6:]) if name.startswith("torch.") and name[6:].isidentifier() else None
     except ValueError:
         return None
+
+
+def _dtype(_: Interpreter, record: Record) -> Tagged | None:
+    is_dtype = record.name in _QUANTIZED_DTYPES or dtype_named(record.name) is not None
+    return Tagged("torch.dtype", record.name) if is_dtype else None
 
 
 def _flip(values: NDArray, *, negate: bool, conjugate: bool) -> NDArray:
@@ -132,7 +139,7 @@ def _from_type(interpreter: Interpreter, record: Record) -> Any:
 
 
 RULES: dict[str, Rule] = {
-    "global": lambda _, record: dtype_named(record.name) and Tagged("torch.dtype", record.name),
+    "global": _dtype,
     "torch.Size": lambda _, record: Tagged("torch.Size", tuple(int(n) for n in _sizes(record))),
     "torch.device": lambda interpreter, record: Tagged(
         "torch.device", ":".join(str(interpreter.key(arg)) for arg in record.args)

@@ -13,6 +13,10 @@ from statekeep.snapshot import running
 from statekeep.snapshot.tree import Branch, Node
 
 
+def are_in_use() -> bool:
+    return hasattr(sys.modules.get("torchmetrics"), "MetricTracker")
+
+
 def _is(module: object, *class_names: str) -> bool:
     return isinstance(module, tuple(getattr(sys.modules["torchmetrics"], name) for name in class_names))
 
@@ -24,11 +28,10 @@ def _is_metric(module: object) -> bool:
 def outermost(modules: Iterable[tuple[str, torch.nn.Module]]) -> dict[str, torch.nn.Module]:
     """By path, the metrics that are no part of another. `modules` has parents first."""
     found: dict[str, torch.nn.Module] = {}
-    if hasattr(sys.modules.get("torchmetrics"), "MetricTracker"):
-        inside: tuple[str, ...] = ()
-        for path, module in modules:
-            if _is_metric(module) and not path.startswith(inside):
-                found[path], inside = module, (f"{path}.".lstrip("."),)
+    inside: tuple[str, ...] = ()
+    for path, module in modules:
+        if _is_metric(module) and not path.startswith(inside):
+            found[path], inside = module, (f"{path}.".lstrip("."),)
     return found
 
 
@@ -57,7 +60,7 @@ def plan(module: torch.nn.Module, name: str, context: MatchContext) -> Callable[
         if not all(map(private.is_in_state_dict, module.modules())):
             context.note_missing(name)
         return lambda: None
-    _warn_of_misfits(module, stored, name.removesuffix(running.KEY).rstrip("./"), context)
+    _warn_of_misfits(module, stored, running.metric_name(name), context)
     make = context.plan_build(name, running.with_arrays(stored), None)
     return lambda: _write(module, make())
 
