@@ -228,6 +228,41 @@ class OwnLayout(torch.optim.Optimizer):
         self.sums = dict(state["sums"])
 
 
+class Combined(torch.optim.Optimizer):
+    def __init__(self, parameters, lr, second=torch.optim.SGD):
+        self.members = [torch.optim.Adam(parameters[:2], lr), second(parameters[2:], lr)]
+
+    @property
+    def param_groups(self):
+        return [group for member in self.members for group in member.param_groups]
+
+    def zero_grad(self):
+        for member in self.members:
+            member.zero_grad()
+
+    def step(self, closure):
+        for member in self.members:
+            member.step()
+
+    def state_dict(self):
+        return [member.state_dict() for member in self.members]
+
+    def load_state_dict(self, state):
+        for member, own in zip(self.members, state, strict=True):
+            member.load_state_dict(own)
+
+
+class SlotsElsewhere(torch.optim.Adam):
+    """As many a Lookahead reports them."""
+
+    def state_dict(self):
+        state = super().state_dict()
+        return {"fast_state": state["state"], "param_groups": state["param_groups"]}
+
+    def load_state_dict(self, state):
+        super().load_state_dict({"state": state["fast_state"], "param_groups": state["param_groups"]})
+
+
 class Counting(torch.optim.Adam):
     """Its hooks carry a counter."""
 
@@ -240,12 +275,12 @@ class Counting(torch.optim.Adam):
 
 
 @pytest.mark.parametrize(("saved_after", "target_after"), [(3, 0), (3, 5), (0, 2)])
-@pytest.mark.parametrize("cls", [Odd, OwnLayout, Counting])
+@pytest.mark.parametrize("cls", [Odd, OwnLayout, Combined, SlotsElsewhere, Counting])
 def test_counters_layouts_and_odd_slots(cls, saved_after, target_after):
     assert_restores_as_torch_does(with_optimizer(cls), saved_after=saved_after, target_after=target_after)
 
 
-@pytest.mark.parametrize("cls", [Odd, OwnLayout, Counting])
+@pytest.mark.parametrize("cls", [Odd, OwnLayout, Combined, SlotsElsewhere, Counting])
 def test_such_an_optimizer_resumes_in_a_run(cls, tmp_path):
     def program(folder, tick):
         with sk.Run(folder, state := with_optimizer(cls)(0), every=2) as run:
@@ -276,9 +311,16 @@ def test_a_counter_that_the_file_lacks_changes_nothing(to_file):
     assert_refused(with_optimizer(Counting)(1), to_file(saved), "optimizer/count +missing from the file")
 
 
-def test_state_that_goes_by_position_cannot_follow_names():
-    backwards = Odd(list((model := network(1)).parameters())[::-1], 0.1)
-    assert_refused({"model": model, "optimizer": backwards}, our_file(trained(with_optimizer(Odd))), "positions")
+@BOTH_FILES
+def test_each_member_of_a_combined_optimizer_must_fit(to_file):
+    other = with_optimizer(Combined, second=torch.optim.RMSprop)(1)
+    assert_refused(other, to_file(trained(with_optimizer(Combined))), "1/param_groups +other settings")
+
+
+@pytest.mark.parametrize("cls", [Odd, OwnLayout, SlotsElsewhere])
+def test_state_that_goes_by_position_cannot_follow_names(cls):
+    backwards = cls(list((model := network(1)).parameters())[::-1], 0.1)
+    assert_refused({"model": model, "optimizer": backwards}, our_file(trained(with_optimizer(cls))), "positions")
 
 
 def test_what_load_state_dict_would_mangle_is_kept():

@@ -40,7 +40,7 @@ class Fit:
         *,
         in_part: bool = False,
     ) -> None:
-        self._optimizer, self._stored, self._record = optimizer, stored, record
+        self.optimizer, self._stored, self._record = optimizer, stored, record
         self.own, self.parameters = own, parameters
         self.groups_name, self.slots_name = f"{prefix_of(name)}param_groups", f"{prefix_of(name)}state"
         self.keys = [key for group in own["param_groups"] for key in group["params"]]
@@ -78,10 +78,10 @@ class Fit:
 
     def _check_settings(self, group: dict[str, Any], name: str) -> set[str]:
         in_file, record = self.items(name), self._record
-        is_other_class = record.class_name not in (None, kinds.class_of(self._optimizer))
-        absent = self._absent(name, (key for key in kinds.settings_of(self._optimizer) if key in group))
+        is_other_class = record.class_name not in (None, kinds.class_of(self.optimizer))
+        absent = self._absent(name, (key for key in kinds.settings_of(self.optimizer) if key in group))
         rest = {key: value for key, value in group.items() if key not in absent}
-        filled = absent & live.settings_filled_on_load(self._optimizer, rest) if absent else set()
+        filled = absent & live.settings_filled_on_load(self.optimizer, rest) if absent else set()
         lacking = (absent if is_other_class else absent - filled) - kinds.SWITCHES
         # Any other key may be one that a scheduler, a step or the program added.
         theirs = kinds.pytorchs_settings_among(in_file) if record.class_name is None else record.settings
@@ -91,7 +91,7 @@ class Fit:
         return filled
 
     def _check_slots(self) -> dict[int, tuple[str, str]]:
-        required, other_shapes = kinds.required_slots(self._optimizer), {}
+        required, other_shapes = kinds.required_slots(self.optimizer), {}
         for position, (parameter, key, pair) in enumerate(zip(self.parameters, self.keys, self.pairs, strict=True)):
             if pair is None or not (in_file := self.items(name := self.name_of_slots(pair))):
                 continue
@@ -118,7 +118,7 @@ class Fit:
     @property
     def _is_whole_state(self) -> bool:
         """A wrapper such as SAM may report slots of its own in place of those of the optimizer that it wraps."""
-        return len(live.states_of(self._optimizer)) == 1
+        return len(live.states_of(self.optimizer)) == 1
 
     def _absent(self, name: str, keys: Iterable[Any]) -> set[Any]:
         in_file = self.items(name)
@@ -127,7 +127,7 @@ class Fit:
     def _contrast(self, what: str, foreign: set[Any], lacking: set[Any]) -> str:
         sides = [
             (foreign, f"the file's {self._record.class_name or 'optimizer'}"),
-            (lacking, f"the target's {kinds.class_of(self._optimizer)}"),
+            (lacking, f"the target's {kinds.class_of(self.optimizer)}"),
         ]
         only = (f"only {side} has {', '.join(sorted(map(key_name, keys)))}" for keys, side in sides if keys)
         return f"other {what}: {'; '.join(only)}"

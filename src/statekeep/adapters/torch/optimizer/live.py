@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -30,7 +30,9 @@ def layers_of(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
     """The optimizer, the one that it wraps if it is such as Lookahead or SAM, and so on."""
     layers = [optimizer]
     for layer in layers:
-        layers += [inner for inner in _held_by(layer) if inner not in layers and _sizes(inner) == _sizes(layer)][:1]
+        layers += [
+            inner for inner in _held_by(layer) if inner not in layers and group_sizes(inner) == group_sizes(layer)
+        ][:1]
     return layers
 
 
@@ -44,7 +46,7 @@ def states_of(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
     return list({id(state): state for state in found if isinstance(state, dict)}.values())
 
 
-def _sizes(optimizer: torch.optim.Optimizer) -> list[int]:
+def group_sizes(optimizer: torch.optim.Optimizer) -> list[int]:
     return [len(group["params"]) for group in groups_of(optimizer)]
 
 
@@ -54,29 +56,6 @@ def has_own_loader(optimizer: torch.optim.Optimizer) -> bool:
 
 def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return any(map(private.load_pre_hooks, layers_of(optimizer)))
-
-
-def is_standard(state: object, optimizer: torch.optim.Optimizer) -> bool:
-    """Whether this part of its state dict has PyTorch's own layout, for just these parameters."""
-    if not isinstance(state, dict) or not isinstance(state.get("state"), dict):
-        return False
-    groups = state.get("param_groups")
-    return (
-        isinstance(groups, list)
-        and all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups)
-        and [len(group["params"]) for group in groups] == _sizes(optimizer)
-    )
-
-
-def standard_parts(
-    state: Mapping[Any, Any], optimizer: torch.optim.Optimizer, path: tuple[str, ...] = ()
-) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Each such part with the keys that lead to it. A wrapper has its base optimizer's under a key of its own."""
-    if is_part := is_standard(state, optimizer):
-        yield path, state
-    for key, item in state.items():
-        if type(key) is str and isinstance(item, dict) and not (is_part and key == "state"):
-            yield from standard_parts(item, optimizer, (*path, key))
 
 
 def settings_filled_on_load(optimizer: torch.optim.Optimizer, given: Mapping[str, Any]) -> set[str]:

@@ -8,24 +8,19 @@ from typing import Any
 import torch
 
 from statekeep.adapters.base import WRAPPED_KEY, MatchContext
-from statekeep.adapters.torch import tensors
-from statekeep.adapters.torch.optimizer import kinds, live, slots
+from statekeep.adapters.torch.optimizer import hooks, kinds, live, parts, slots
 from statekeep.adapters.torch.optimizer.fit import Fit, Parameter
 from statekeep.adapters.torch.optimizer.pairing import Misfit
+from statekeep.adapters.torch.optimizer.parts import Part, Path
 from statekeep.adapters.torch.optimizer.record import Form, Record
 from statekeep.adapters.torch.optimizer.slots import Planned, SlotReader
 from statekeep.adapters.torch.optimizer.standard import StandardPart
-from statekeep.errors import CheckpointError, printable
+from statekeep.errors import printable
 from statekeep.snapshot import dtypes
 from statekeep.snapshot.arrays import Array
-from statekeep.snapshot.index import NameIndex
 from statekeep.snapshot.outline import optimizer_groups
-from statekeep.snapshot.selection import NameFilter
-from statekeep.snapshot.tree import Branch, Node, Snapshot, key_name, leaves, prefix_of
+from statekeep.snapshot.tree import Branch, Node, key_name, leaves, prefix_of
 from statekeep.snapshot.values import is_plain, untagged
-
-_Path = tuple[str, ...]
-_STANDARD_KEYS = ("state", "param_groups")
 
 
 class OptimizerMatch:
@@ -34,25 +29,25 @@ class OptimizerMatch:
     def __init__(
         self, optimizer: Any, own: dict[Any, Any], context: MatchContext, name: str | None, *, is_wrapped: bool
     ) -> None:
-        self._optimizer, self._own, self._is_wrapped = optimizer, own, is_wrapped
-        self._context, self._stored, self._name = context, context.stored, name
+        self._optimizer, self._context, self._stored, self._name = optimizer, context, context.stored, name
         self._branch = self._stored.branches.get(name)
+        # A state that is a list is under a key in our files, and bare in PyTorch's.
+        is_bare = is_wrapped and self._branch is not None and WRAPPED_KEY not in self._branch.items
+        self._own = own[WRAPPED_KEY] if is_bare else own
+        self._is_wrapped = is_wrapped and not is_bare
         self._record = Record(self._branch.attrs if self._branch else {}, name)
         self._reader = SlotReader(context, self._record)
         self._tensors = live.parameters_of(optimizer)
-        self._own_parts = dict(live.standard_parts(own, optimizer))
+        self._own_parts = parts.find(optimizer, self._own)
         self._is_regrouped = False
-        self._parts: dict[_Path, StandardPart] = {}
+        self._parts: dict[Path, StandardPart] = {}
         self._state: Planned | None = None
         """It stays None if the optimizer does not fit."""
 
     def match(self) -> None:
         context, name = self._context, self._name
-        if self._branch is None and name is not None and self._stored.is_excluded(name):
-            context.note_missing(name)
-            return
-        if not self._stored.leaves and self._stored.is_excluded(first := key_name(next(iter(self._own), ""))):
-            context.note_missing(first)
+        if (absent := self._name_if_left_out()) is not None:
+            context.note_missing(absent)
             return
         if self._branch is not None and context.may_reshape(name):
             self._take_stored_groups(self._branch)
@@ -64,16 +59,21 @@ class OptimizerMatch:
             return
         if any(fit.other_shapes for fit in fits.values()) and self._match_through_hooks():
             return
-        has_hooks = live.has_load_hooks(self._optimizer)
         for path, fit in fits.items():
-            takes_names = self._is_regrouped or (has_hooks and fit.is_in_order)
-            self._parts[path] = StandardPart(self._optimizer, fit, context, self._reader, takes_names=takes_names)
+            takes_names = self._is_regrouped or (live.has_load_hooks(fit.optimizer) and fit.is_in_order)
+            self._parts[path] = StandardPart(fit, context, self._reader, takes_names=takes_names)
         self._state = self._plan_layout(self._own, name, ())
         if self._record.class_name not in (None, own_class := kinds.class_of(self._optimizer)):
             context.note_warning(
                 f"holds {printable(name or 'its state')} for {printable(self._record.class_name)}, and the target's "
                 f"optimizer is {own_class}. It fits and was restored, with the file's hyperparameters."
             )
+
+    def _name_if_left_out(self) -> str | None:
+        if self._name is not None:
+            return self._name if self._branch is None and self._stored.is_excluded(self._name) else None
+        first = key_name(next(iter(parts.items_of(self._own)), ""))
+        return first if not self._stored.leaves and self._stored.is_excluded(first) else None
 
     def _note(self, misfit: Misfit) -> None:
         if misfit.reason is None:
@@ -87,34 +87,42 @@ class OptimizerMatch:
         names = optimizer_groups(branch) or []
         parameters = [self._context.array_named(name) for group in names for name in group]
         if () in self._own_parts and parameters and all(parameter is not None for parameter in parameters):
-            positions, old = itertools.count(), self._own_parts[()]
+            positions, old = itertools.count(), self._own_parts[()].state
             own_keys = (key for group in old["param_groups"] for key in group["params"])
             by_id = {id(each): old["state"].get(key) for each, key in zip(self._tensors, own_keys, strict=True)}
             settings = {key: old["param_groups"][0][key] for key in kinds.settings_of(self._optimizer)}
-            self._own_parts[()] = {
+            state = {
                 "state": {at: by_id[id(each)] for at, each in enumerate(parameters) if by_id.get(id(each))},
                 "param_groups": [{**settings, "params": [next(positions) for _ in group]} for group in names],
             }
-            self._tensors, self._is_regrouped = parameters, True
+            self._own_parts[()], self._tensors, self._is_regrouped = Part(self._optimizer, state), parameters, True
 
     # Whether it fits.
 
-    def _fits(self) -> dict[_Path, Fit]:
-        parameters, fits = list(map(self._parameter, self._tensors)), {}
-        for path, own in self._own_parts.items():
-            name = prefix_of(self._name) + "/".join(path) if path else self._name
-            in_part = self._context.keeps_what_fits
-            fits[path] = Fit(self._optimizer, own, parameters, self._stored, name, self._record, in_part=in_part)
+    def _fits(self) -> dict[Path, Fit]:
+        fits = {path: self._fit(part, path) for path, part in self._own_parts.items()}
         if self._branch is None:
             raise Misfit(self._name or "", None)
-        if not all(fit.is_in_order for fit in fits.values()) and (shared := next(self._shared_arrays(fits), None)):
+        if self._is_reordered(fits) and (shared := next(self._shared_arrays(fits), None)):
             raise Misfit(shared, "goes by the parameters' positions, which are others in the file than in the target")
-        for key in self._own:
+        for key in parts.items_of(self._own):
             name = prefix_of(self._name) + key_name(key)
-            is_standard = () in fits and key in _STANDARD_KEYS
+            is_standard = () in fits and key in parts.KEYS
             if not is_standard and name not in self._stored and not self._stored.is_excluded(name):
                 raise Misfit(name, "missing from the file, which is of another optimizer")
         return fits
+
+    def _fit(self, part: Part, path: Path) -> Fit:
+        name = prefix_of(self._name) + "/".join(map(key_name, path)) if path else self._name
+        if part.optimizer is not self._optimizer:  # The record is of the whole.
+            parameters = list(map(self._parameter, live.parameters_of(part.optimizer)))
+            return Fit(part.optimizer, part.state, parameters, self._stored, name, Record({}))
+        in_part = self._context.keeps_what_fits
+        return Fit(self._optimizer, part.state, self._parameters, self._stored, name, self._record, in_part=in_part)
+
+    @functools.cached_property
+    def _parameters(self) -> list[Parameter]:
+        return list(map(self._parameter, self._tensors))
 
     def _parameter(self, tensor: torch.Tensor) -> Parameter:
         context, name = self._context, self._context.name_of(tensor)
@@ -127,9 +135,16 @@ class OptimizerMatch:
         shape = saved.shape if context.is_restored(name) else live.shape_of(tensor)
         return Parameter(tensor, name, shape, Form(dtypes.name_of(saved.dtype), saved.shape))
 
-    def _shared_arrays(self, fits: dict[_Path, Fit]) -> Iterator[str]:
-        """The stored arrays that are no single parameter's slots, and so cannot follow a parameter's name."""
-        of_parameters = {fit.name_of_slots(each) for fit in fits.values() for each in fit.in_file}
+    def _is_reordered(self, fits: dict[Path, Fit]) -> bool:
+        if whole := [fit for fit in fits.values() if fit.optimizer is self._optimizer]:
+            return not all(fit.is_in_order for fit in whole)
+        own, stored = [each.name for each in self._parameters], self._record.names(len(self._tensors))
+        return own != stored and set(own) == set(stored)
+
+    def _shared_arrays(self, fits: dict[Path, Fit]) -> Iterator[str]:
+        """The stored arrays that cannot follow a parameter's name."""
+        whole = (fit for fit in fits.values() if fit.optimizer is self._optimizer)
+        of_parameters = {fit.name_of_slots(each) for fit in whole for each in fit.in_file}
         for key, node in leaves(self._branch).items():
             name = prefix_of(self._name) + key
             is_slot = any(name[:at] in of_parameters for at, char in enumerate(name + "/") if char == "/")
@@ -137,51 +152,41 @@ class OptimizerMatch:
                 yield name
 
     def _match_through_hooks(self) -> bool:
-        """A file that does not fit as it is may fit once the load hooks have had it. Only trying them can tell."""
         if self._branch is None or () not in self._own_parts or not live.has_load_hooks(self._optimizer):
             return False
-        state = self._context.read_now(self._branch)
-        try:
-            hooked = NameIndex(Snapshot(_outline(live.after_load_hooks(self._optimizer, state))), NameFilter())
-        except CheckpointError:
-            raise
-        except Exception:  # The hooks do not take it either.
-            return False
-        own = {
-            "state": {},
-            "param_groups": [{**g, "params": [0] * len(g["params"])} for g in live.groups_of(self._optimizer)],
-        }
-        parameters = [Parameter(each, None, self._parameter(each).shape) for each in self._tensors]
-        try:
-            if Fit(self._optimizer, own, parameters, hooked, None, Record({})).other_shapes:
-                return False
-        except Misfit:
-            return False
-        self._state = self._context.plan_build(self._name, self._branch, None)
-        return True
+        if fits := hooks.make_it_fit(self._optimizer, self._parameters, self._context.read_now(self._branch)):
+            self._state = self._context.plan_build(self._name, self._branch, None)
+        return fits
 
     # What it is handed.
 
-    def _plan_layout(self, own: dict[Any, Any], name: str | None, path: _Path) -> Planned:
-        """A dict with fixed keys, such as the state dict itself: its counters, and the parts that it wraps."""
+    def _plan_layout(self, own: Any, name: str | None, path: Path) -> Planned:
+        """A container with fixed keys, such as the state dict itself: its counters, and the parts that it wraps."""
         part, prefix = self._parts.get(path), prefix_of(name)
-        in_file = self._stored.branches.get(name, Branch("dict", {})).items
         planned = {
             key: self._plan_item(item, prefix + key_name(key), (*path, key))
-            for key, item in own.items()
-            if not (part and key in _STANDARD_KEYS)
+            for key, item in parts.items_of(own).items()
+            if not (part and key in parts.KEYS)
         }
+        if not isinstance(own, dict):
+            return lambda: type(own)(slots.values_of(planned).values())
         # PyTorch's own `load_state_dict` would drop the keys that only the file has.
         if any(map(live.has_own_loader, live.layers_of(self._optimizer))) or live.has_load_hooks(self._optimizer):
             known = set(map(key_name, own))
-            for key, node in in_file.items():
+            for key, node in self._stored.branches.get(name, Branch("dict", {})).items.items():
                 if key_name(key).partition("/")[0] not in known and key_name(key) not in known:
                     planned[untagged(key)] = self._reader.plan(prefix + key_name(key), node, None, None)
-        return lambda: {**(part.make() if part else {}), **slots.values_of(planned)}
 
-    def _plan_item(self, item: Any, name: str, path: _Path) -> Planned:
+        def make() -> dict[Any, Any]:
+            standard = {key: item for key, item in part.make().items() if key in own} if part else {}
+            return {**standard, **slots.values_of(planned)}
+
+        return make
+
+    def _plan_item(self, item: Any, name: str, path: Path) -> Planned:
         node = self._stored.leaves.get(name, self._stored.branches.get(name))
-        if type(item) is dict and (path in self._parts or (_has_fixed_keys(item) and not _is_empty(node))):
+        holds_a_part = any(other[: len(path)] == path for other in self._parts)
+        if holds_a_part or (_has_fixed_keys(item) and not _is_empty(node)):
             return self._plan_layout(item, name, path)
         if type(node) is Branch and isinstance(item, dict):
             return self._reader.plan(name, node, item, None)
@@ -192,7 +197,7 @@ class OptimizerMatch:
     @functools.cached_property
     def _has_the_same_parameters(self) -> bool:
         """If so, an array of another shape than the optimizer's is one that grows."""
-        pairs = zip(self._record.forms(len(self._tensors)), map(self._parameter, self._tensors), strict=True)
+        pairs = zip(self._record.forms(len(self._tensors)), self._parameters, strict=True)
         return all((form := recorded or own.form) and form.shape == own.shape for recorded, own in pairs)
 
     def apply(self) -> Any:
@@ -200,7 +205,7 @@ class OptimizerMatch:
             return self._optimizer
         if self._is_regrouped:
             self._optimizer.param_groups.clear()
-            for group in self._own_parts[()]["param_groups"]:
+            for group in self._own_parts[()].state["param_groups"]:
                 self._optimizer.add_param_group({"params": [self._tensors[at] for at in group["params"]]})
         state = self._state()
         self._optimizer.load_state_dict(state[WRAPPED_KEY] if self._is_wrapped else state)
@@ -209,21 +214,10 @@ class OptimizerMatch:
         return self._optimizer
 
 
-def _has_fixed_keys(item: dict[Any, Any]) -> bool:
-    """If not, it holds slots by their parameters' positions, and they come and go."""
-    return bool(item) and all(type(key) is str for key in item)
+def _has_fixed_keys(item: object) -> bool:
+    """Any other dict holds slots by their parameters' positions, and they come and go."""
+    return type(item) is dict and bool(item) and all(type(key) is str for key in item)
 
 
 def _is_empty(node: Node) -> bool:
     return type(node) is Branch and not node.items
-
-
-def _outline(value: Any) -> Node:
-    """A state dict as a tree whose arrays have only dtypes and shapes."""
-    if isinstance(value, torch.Tensor):
-        return Array(tensors.numpy_dtype(value.dtype), tuple(value.shape), (), "torch")
-    if isinstance(value, dict):
-        return Branch("dict", {key: _outline(item) for key, item in value.items()})
-    if isinstance(value, list | tuple) and not is_plain(value):
-        return Branch("list", dict(enumerate(map(_outline, value))))
-    return value

@@ -13,6 +13,7 @@ from statekeep.adapters.torch import tensors
 from statekeep.adapters.torch.composite_parts import is_composite
 from statekeep.adapters.torch.optimizer.kinds import PARAMETER_SHAPED
 from statekeep.adapters.torch.optimizer.live import shape_of
+from statekeep.adapters.torch.optimizer.parts import items_of
 from statekeep.adapters.torch.optimizer.record import Record
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import KINDS, Branch, Node, key_name
@@ -38,7 +39,7 @@ class SlotReader:
 
     def plan_items(self, name: str, old: Any, owner: Owner | None) -> dict[Any, Planned]:
         """The file's items of this name, and those of `old` that were excluded."""
-        stored, old = self._context.stored, _items_of(old)
+        stored, old = self._context.stored, items_of(old)
         if name in stored.leaves:
             self._context.mark_used(name)
         planned = {}
@@ -117,10 +118,6 @@ def _is_ordinary(value: object) -> bool:
 
 def _has_memory(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_meta
-
-
-def _items_of(value: Any) -> Mapping[Any, Any]:
-    return value if isinstance(value, dict) else dict(enumerate(value)) if isinstance(value, list | tuple) else {}
 
 
 def values_of(planned: Mapping[Any, Planned]) -> dict[Any, Any]:

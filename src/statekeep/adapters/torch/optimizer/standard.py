@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from statekeep.adapters.base import MatchContext
 from statekeep.adapters.torch.optimizer import kinds, live, slots
 from statekeep.adapters.torch.optimizer.fit import Fit, Parameter
@@ -16,17 +14,9 @@ from statekeep.snapshot.tree import key_name
 class StandardPart:
     """Making one plans the reads. With `takes_names`, the file's `param_names` are handed over too."""
 
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        fit: Fit,
-        context: MatchContext,
-        reader: SlotReader,
-        *,
-        takes_names: bool,
-    ) -> None:
-        self._optimizer, self._fit, self._context, self._reader = optimizer, fit, context, reader
-        self._has_own_loader = live.has_own_loader(live.layers_of(optimizer)[-1])
+    def __init__(self, fit: Fit, context: MatchContext, reader: SlotReader, *, takes_names: bool) -> None:
+        self._optimizer, self._fit, self._context, self._reader = fit.optimizer, fit, context, reader
+        self._has_own_loader = live.has_own_loader(live.layers_of(fit.optimizer)[-1])
         self._own_keys = ("params",) if takes_names else ("params", "param_names")
         self._groups = [self._plan_group(number) for number in range(len(fit.groups))]
         self._slots: dict[Any, dict[Any, Planned]] = {}
