@@ -94,8 +94,20 @@ def run(cls, model, folder, *arguments, **options):
     return cls(model, trainer_defaults=defaults, save_config_callback=None, args=arguments, **options)
 
 
+def test_lightnings_own_cli_resumes_from_what_was_saved_under_it(tmp_path, caplog):
+    generators = "--trainer.callbacks=statekeep.integrations.lightning.Generators"
+    fit = functools.partial(run, lightning.pytorch.cli.LightningCLI, Configured, tmp_path, generators)
+    path = fit("--trainer.max_epochs=1", "--model.width=7").trainer.checkpoint_callback.best_model_path
+    assert sk.verify(path).checksummed
+    second = fit("--trainer.max_epochs=2", f"--ckpt_path={path}")
+    assert (second.model.width, second.trainer.global_step) == (7, 4)
+    assert load_from_checkpoint(Configured, path).width == 7
+    assert "statekeep.integrations.lightning.cli" not in caplog.text
+
+
 def test_the_cli_resumes_with_the_stored_hyperparameters(tmp_path, caplog):
     arguments = ["--trainer.max_epochs=1", "--model.width=7", "--model.head=torch.nn.Tanh"]
+    arguments.append("--trainer.plugins.compression=true")
     first = run(lightning.pytorch.cli.LightningCLI, Configured, tmp_path, *arguments)
     path = first.trainer.checkpoint_callback.best_model_path
     second = run(cli.LightningCLI, Configured, tmp_path, "--trainer.max_epochs=2", f"--ckpt_path={path}")

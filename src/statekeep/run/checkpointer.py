@@ -45,10 +45,10 @@ class Checkpointer:
 class FileCheckpointer(Checkpointer):
     """For a trainer that names its own checkpoints, and decides which to remove."""
 
-    def save(self, state: object, path: Location, *, wait: bool = False) -> None:
+    def save(self, state: object, path: Location, *, wait: bool = False, format: str = FORMAT_NAME) -> None:
         self.wait()
         background = self._background and not wait
-        write = save(state, path, format=FORMAT_NAME, compression=self._compression, background=background)
+        write = save(state, path, format=format, compression=self._compression, background=background)
         self._write = cast("Write | None", write)
 
     def load(

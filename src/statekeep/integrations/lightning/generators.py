@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from lightning_utilities import apply_to_collection
 
 from statekeep.adapters import table as adapters
 from statekeep.distributed.transports.torch import default_group
@@ -51,11 +53,12 @@ class Generators(packages.Callback):
         if group is not None:  # Every rank is asked, and only rank 0's answer is written.
             states *= group.size()
             torch.distributed.all_gather_object(states, states[0])
-        return {"ranks": states}
+        return {"ranks": apply_to_collection(states, np.ndarray, torch.from_numpy)}  # `torch.load` takes no arrays.
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if (framework := packages.framework_of(packages.INSTALLED[0])).is_too_old:
             warn(framework.advice("An exact resume in mid-epoch"))
         group = default_group()
         rank = 0 if group is None else group.rank()
-        self._after_last_batch = state_dict["ranks"][rank] if rank < len(state_dict["ranks"]) else None
+        states = apply_to_collection(state_dict["ranks"], torch.Tensor, lambda tensor: tensor.cpu().numpy())
+        self._after_last_batch = states[rank] if rank < len(states) else None

@@ -7,6 +7,8 @@ import torch
 
 from statekeep.errors import UnsupportedValueError
 from statekeep.integrations.lightning import hyperparameters, packages, private, readers, rebuilding
+from statekeep.integrations.torch_files import survives_torch_format
+from statekeep.native.manifest import FORMAT_NAME
 from statekeep.run.checkpointer import FileCheckpointer
 from statekeep.run.history import log
 
@@ -37,8 +39,8 @@ class CheckpointIO(packages.CheckpointIO):
 
     def __init__(self, *, background: bool = True, compression: bool = False) -> None:
         self._checkpointer = FileCheckpointer(background=background, compression=compression)
-        self._background = background
-        self._has_saved = False
+        self._background, self._compression = background, compression
+        self._has_told_of_cli = False
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any = None
@@ -57,18 +59,26 @@ class CheckpointIO(packages.CheckpointIO):
         """
         if storage_options is not None:
             raise TypeError("statekeep takes no storage_options. Use the store's environment variables.")
-        if not self._has_saved and private.is_under_cli_that_reads_checkpoints(self):
-            log.warning(_STOCK_CLI)
-        self._has_saved = True
+        stored = hyperparameters.to_stored(checkpoint)
         save = private.model_checkpoint_save(self) if self._background else None
         is_deferred = save is not None and not readers.is_read_at_once(save)
         if save is not None and is_deferred:
             readers.Guard.attach(save.trainer, self._checkpointer)
         try:
-            self._checkpointer.save(hyperparameters.to_stored(checkpoint), path, wait=not is_deferred)
+            self._checkpointer.save(stored, path, wait=not is_deferred, format=self._format_for(stored))
         except UnsupportedValueError as error:  # The plug-in has no `exclude`.
             advice = str(error).replace("leave it out with exclude", "remove it in on_save_checkpoint")
             raise UnsupportedValueError(f"{path}: {advice}") from None
+
+    def _format_for(self, checkpoint: dict[str, Any]) -> str:
+        """Lightning's own `LightningCLI` gives `--ckpt_path` to `torch.load`, and has no hook for that."""
+        if private.is_under_cli_that_reads_checkpoints(self):
+            if not self._compression and survives_torch_format(checkpoint):
+                return "torch"
+            if not self._has_told_of_cli:
+                self._has_told_of_cli = True
+                log.warning(_STOCK_CLI)
+        return FORMAT_NAME
 
     def load_checkpoint(
         self, path: str | os.PathLike[str], map_location: Any = None, weights_only: bool | None = None

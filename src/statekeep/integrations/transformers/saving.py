@@ -14,6 +14,7 @@ from statekeep.api.trainable import trainable
 from statekeep.distributed.group import Group
 from statekeep.errors import printable
 from statekeep.formats import writing
+from statekeep.integrations.torch_files import is_ordinary_tensor, survives_torch_format
 from statekeep.integrations.transformers import private
 from statekeep.integrations.transformers.folders import TRAINED_PART, TRAINER_STATE, OutputFolder
 from statekeep.integrations.transformers.place import Place
@@ -99,7 +100,9 @@ class TrainerCheckpointer(Checkpointer):
     def _save_model(self, draft: pathlib.Path, small_files: dict[str, bytes]) -> dict[str, Any]:
         """Returns what is still to be written, by file. This adds the tokenizer's to `small_files`."""
         trainer = self._trainer
-        if (weights := private.weights_as_published(trainer)) is None or not _has_only_plain_tensors(weights):
+        if (weights := private.weights_as_published(trainer)) is None or not all(
+            map(is_ordinary_tensor, weights.values())
+        ):
             private.save_model(trainer, str(draft))
             return {}
         if isinstance(trainer.model, PreTrainedModel):
@@ -118,28 +121,12 @@ class TrainerCheckpointer(Checkpointer):
         if trainer.args.save_only_model:
             return {}
         private.save_scaler(trainer, str(draft))
-        if not private.saves_optimizer_as_stock(trainer) or not _can_be_copied(state := trainer.optimizer.state_dict()):
+        state = trainer.optimizer.state_dict()
+        if not private.saves_optimizer_as_stock(trainer) or not survives_torch_format(state):
             private.save_optimizer_and_scheduler(trainer, str(draft))
             return {}
         torch.save(trainer.lr_scheduler.state_dict(), draft / "scheduler.pt")
         return {_OPTIMIZER: state}
-
-
-def _has_only_plain_tensors(weights: dict[str, Any]) -> bool:
-    return all(type(value) is torch.Tensor and _is_dense(value) for value in weights.values())
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_meta
-
-
-def _can_be_copied(value: object) -> bool:
-    """Whether `torch.load` gets the same back from statekeep's writer as from `torch.save`."""
-    if isinstance(value, dict):
-        return all(type(key) in (str, int) and _can_be_copied(item) for key, item in value.items())
-    if type(value) in (list, tuple):
-        return all(map(_can_be_copied, value))  # type: ignore[call-overload]
-    return _is_dense(value) if type(value) is torch.Tensor else type(value) in (type(None), bool, int, float, str)
 
 
 def _files_from(write: Callable[[str], object]) -> dict[str, bytes]:
