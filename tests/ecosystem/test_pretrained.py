@@ -110,6 +110,14 @@ def test_a_model_is_found_in_wrappers_and_in_other_modules(saved, tmp_path):
     assert_same([state_of(wrapped), state_of(inner), state_of(sk.load(tmp_path, like=make()))], [saved] * 3)
 
 
+def test_a_folder_goes_to_the_one_model_in_the_target(saved, tmp_path):
+    sk.restore(state := {"nets": [make()]}, tmp_path)
+    assert_same(state_of(state["nets"][0]), saved)
+    for target in ({"student": make(), "teacher": make()}, {"model": make(), "epoch": 0}):
+        with pytest.raises(sk.MismatchError, match="missing from the file"):
+            sk.restore(target, tmp_path)
+
+
 def test_fused_weights_of_many_blocks(tmp_path):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 512}
     (model := make(**sizes)).save_pretrained(tmp_path)

@@ -31,7 +31,10 @@ def select_for(target: object, stored: Snapshot, selection: Selection, place: Pl
         return selection.of(stored)
     # The filter waits, so that its patterns can have the model's names too. It cannot wait until after `rename`.
     snapshot = (selection if selection.rename else selection._replace(name_filter=NameFilter())).of(stored)
-    leaves, branches, beside = trees.leaves(snapshot.tree), dict(trees.branches(snapshot.tree)), _Beside(place)
+    beside = _Beside(place)
+    if len(found) == 1 and beside.is_of_a_model and not selection.root and not selection.rename:
+        snapshot = _nested_as(found[0][0], snapshot)
+    leaves, branches = trees.leaves(snapshot.tree), dict(trees.branches(snapshot.tree))
     entries: dict[str, Translated] = {}
     ignored: list[str] = []
     left_out: list[str] = []
@@ -69,10 +72,20 @@ def advice(stored: Snapshot, selection: Selection) -> str:
     if any(name.rpartition("/")[2].startswith("base_model.model.") and ".lora_A.weight" in name for name in names):
         is_nested = not selection.root and any(name.startswith("model/") for name in names)
         option = ', and its weights are under root="model"' if is_nested else ""
-        return f"This is a PEFT adapter. It fits a model that get_peft_model has given the same adapter{option}."
+        return f"This is a PEFT adapter. It fits what get_peft_model returns for the same config{option}."
     if not selection.root and any(name.startswith("trainer_state/") for name in names):
         return 'This is a Trainer\'s checkpoint. For its model alone, pass root="model".'
     return ""
+
+
+def _nested_as(prefix: str, snapshot: Snapshot) -> Snapshot:
+    """A file with nothing but one model's weights is for the target's one model, in whatever containers that lies."""
+    if not prefix.endswith("/") or any("/" in name for name in trees.leaves(snapshot.tree)):
+        return snapshot
+    tree = snapshot.tree
+    for key in reversed(prefix.split("/")[:-1]):
+        tree = Branch("dict", {key: tree})
+    return dataclasses.replace(snapshot, tree=tree, excluded=[prefix + name for name in snapshot.excluded])
 
 
 def _is_key_of(prefix: str, name: str) -> bool:
@@ -91,6 +104,7 @@ class _Beside:
         self.folder_name = self._folder.name if self._folder else ""
         # Offline, a model of the Hub lists only the files that have been downloaded.
         self.has_config = isinstance(self._folder, HubPath) or self._has("config.json")
+        self.is_of_a_model = self.has_config or self._has(_ADAPTER_CONFIG)
 
     def _has(self, name: str) -> bool:
         return self._folder is not None and (self._folder / name).kind() == "file"
