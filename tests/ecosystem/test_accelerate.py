@@ -50,6 +50,25 @@ def test_accumulation_resumes_exactly(tmp_path, keys, reports):
     assert [synced for synced in log if type(synced) is bool] == 2 * [*3 * [False, False, True], True]
 
 
+@pytest.mark.parametrize("more", [(), ("held_out",)], ids=["outside the state", "in the state"])
+def test_a_stateful_validation_loader_draws_as_it_would_have(tmp_path, more):
+    program = training((*STATES["everything"], *more), reports=False, use_stateful_dataloader=True)
+    assert_resumes_exactly(program, tmp_path, 4, 10)
+
+
+def test_a_stateful_loader_in_the_state_resumes_a_loop_of_the_programs_own(tmp_path):
+    def program(folder, tick):
+        state = {"seen": [], "loader": prepare(Samples(), {"batch_size": 4}, {"use_stateful_dataloader": True})[1]}
+        with sk.Run(folder, state) as run:
+            for batch in state["loader"]:
+                tick()
+                state["seen"] += [*batch["index"].tolist(), torch.rand(()).item()]
+                run.save(run.step + 1)
+        return state["seen"]
+
+    assert_resumes_exactly(program, tmp_path, 2)
+
+
 def test_a_save_waits_for_the_update(tmp_path):
     launch(training(STATES["only the accelerator"], reports=False), tmp_path)
     assert [step.step for step in sk.Run(tmp_path, {}).checkpoints] == [3, 6, 9, 10, 13, 16, 19, 20]
@@ -90,6 +109,38 @@ def test_an_optimizer_that_is_replaced_in_a_finished_epoch(tmp_path):
         return model.state_dict()
 
     assert_resumes_exactly(program, tmp_path, 4, 3)
+
+
+def test_optimizers_that_only_the_accelerator_holds_are_prepared_phase_by_phase(tmp_path):
+    def program(folder, tick):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model = accelerator.prepare(torch.nn.Linear(2, 1))
+        with sk.Run(folder, {"accelerator": accelerator}, every=1) as run:
+            for phase in (1, 2):
+                optimizer = accelerator.prepare(torch.optim.Adam(model.parameters(), lr=0.1 / phase))
+                for _ in run.steps(5 * phase):
+                    tick()
+                    with accelerator.accumulate(model):
+                        accelerator.backward(model(torch.randn(2)).square().sum())
+                        optimizer.step()
+                        optimizer.zero_grad()
+        return model.state_dict()
+
+    assert_resumes_exactly(program, tmp_path, 3, 5)
+
+
+def test_a_stream_that_is_prepared_in_each_epoch_is_new_though_the_accelerator_holds_the_last(tmp_path):
+    def program(folder, tick):
+        accelerator, state = Accelerator(cpu=True), {"seen": []}
+        with sk.Run(folder, state, every=1) as run:
+            for _ in run.epochs(3):
+                for batch in run.batches(accelerator.prepare(DataLoader(StatefulStream(), 8))):
+                    tick()
+                    state["seen"] += batch["index"].tolist()
+                run.report()
+        return state["seen"]
+
+    assert_resumes_exactly(program, tmp_path, 3, 1, expected=3 * list(range(19)))
 
 
 def reading(make_loader, *, until=None, leaves_at=None):

@@ -25,6 +25,19 @@ def test_a_loaders_insides():
     assert loader not in private.active_loaders()
 
 
+def test_torchdatas_first_iterator():
+    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True))
+    loader = accelerator.prepare(DataLoader(range(2)))
+    assert private.has_unused_iterator(loader)
+    private.mark_iterator_as_used(loader)
+    assert not private.has_unused_iterator(loader)
+    assert len(list(loader)) == 2
+    loader.load_state_dict(finished := loader.state_dict())
+    private.open_loaded_state(loader, finished)
+    assert loader.state_dict() is finished
+    assert not private.has_unused_iterator(loader)
+
+
 def test_an_accelerators_insides():
     accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters())

@@ -43,7 +43,11 @@ class Loader:
 
     def is_abandoned(self) -> bool:
         """Whether the program has let go of the source, and so cannot give it to another loop."""
-        return _reference_count(self) - self.references < _reference_count(Loader(object()))
+        return _reference_count(self) - self.references - self.other_references() < _reference_count(Loader(object()))
+
+    def other_references(self) -> int:
+        """How many a library holds to the source for its own books."""
+        return 0
 
     def kind(self) -> str:
         return type(self.source).__qualname__

@@ -15,7 +15,6 @@ from statekeep.adapters.accelerate.progress import Progress
 from statekeep.adapters.base import LiveBranch, MatchContext, Refused, Role
 from statekeep.adapters.torch.modules import Model
 from statekeep.adapters.torch.optimizer import parameters_of
-from statekeep.adapters.training import TrainingObject
 from statekeep.snapshot.tree import prefix_of
 
 _ENGINES = {DistributedType.DEEPSPEED: "DeepSpeed", DistributedType.MEGATRON_LM: "Megatron-LM"}
@@ -93,6 +92,13 @@ def _for_restore(accelerator: Any, context: MatchContext, name: str | None) -> L
     return _branch(accelerator, {key: _ELSEWHERE if is_elsewhere(key) else member for key, member in members})
 
 
-def as_training_object(accelerator: Any) -> TrainingObject:
-    """Its prepared models, as one."""
-    return Model(torch.nn.ModuleList(private.members(accelerator)["models"]))
+class Models(Model):
+    """An `Accelerator`'s prepared models, as one."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._members = private.members(accelerator)
+        super().__init__(torch.nn.ModuleList(self._members["models"]))
+
+    def layout(self, weights: Sequence[Any]) -> list[list[int]]:
+        """It changes when anything more is prepared, which tells the run that a replay will prepare that again."""
+        return [*super().layout(weights), [len(members) for members in self._members.values()]]

@@ -10,7 +10,7 @@ from accelerate.scheduler import AcceleratedScheduler
 
 from statekeep.adapters.accelerate import accelerator, loaders
 from statekeep.adapters.accelerate.gradients import AcceleratedGradients
-from statekeep.adapters.accelerate.progress import LoaderProgress
+from statekeep.adapters.accelerate.progress import LoaderProgress, OwnState
 from statekeep.adapters.base import Adapter, LiveBranch
 from statekeep.adapters.gradients import Gradients
 from statekeep.adapters.loaders import Loader
@@ -26,8 +26,8 @@ class AccelerateAdapter(Adapter):
             return accelerator.as_branch(value)
         if isinstance(value, AcceleratedScheduler):
             branch = self._branch_of(value.scheduler)
-        elif isinstance(value, DataLoaderAdapter) and not value.use_stateful_dataloader:  # Its `state_dict` raises.
-            branch = self._branch_of(LoaderProgress(value))
+        elif isinstance(value, DataLoaderAdapter):  # Only a stateful one's `state_dict` works.
+            branch = self._branch_of(OwnState(value) if value.use_stateful_dataloader else LoaderProgress(value))
         else:
             return None
         return branch and dataclasses.replace(branch, owner=value)
@@ -36,7 +36,7 @@ class AccelerateAdapter(Adapter):
         return loaders.as_loader(value)
 
     def as_training_object(self, value: Any) -> TrainingObject | None:
-        return accelerator.as_training_object(value) if isinstance(value, Accelerator) else None
+        return accelerator.Models(value) if isinstance(value, Accelerator) else None
 
     def watch_gradients(self, find_objects: Callable[[], Sequence[Any]]) -> Gradients:
         return AcceleratedGradients(find_objects)

@@ -3,7 +3,6 @@
 That count lives in the `Accelerator`. So a step holds it even if the program leaves the `Accelerator` out of the state.
 """
 
-import gc
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from accelerate import Accelerator
 from statekeep.adapters.accelerate import private
 from statekeep.adapters.accelerate.accelerator import among
 from statekeep.adapters.accelerate.delivery import DRIVEN
+from statekeep.adapters.accelerate.finding import all_accelerators
 from statekeep.adapters.accelerate.loaders import all_samplers
 from statekeep.adapters.accelerate.progress import Progress
 from statekeep.adapters.torch.gradients import TorchGradients
@@ -24,7 +24,7 @@ _KEY = "accelerator"
 class AcceleratedGradients(TorchGradients):
     def __init__(self, find_objects: Callable[[], Sequence[Any]]) -> None:
         self._find_state_objects = find_objects
-        self._all_accelerators = weakref.WeakSet(_all_accelerators())
+        self._all_accelerators = weakref.WeakSet(all_accelerators())
         self._left_out: list[Any] = []
         """Those that have prepared something in the state, and are not in it themselves."""
         self._in_state: Sequence[Any] = []
@@ -81,13 +81,6 @@ class AcceleratedGradients(TorchGradients):
         if message not in self._warned_of:
             self._warned_of.add(message)
             warn(message)
-
-
-def _all_accelerators() -> list[Any]:
-    """Nothing that an `Accelerator` prepares refers to it, and Accelerate keeps no list."""
-    if not private.has_made_an_accelerator():
-        return []
-    return [each for each in gc.get_objects() if issubclass(type(each), Accelerator) and private.is_set_up(each)]
 
 
 def _members(accelerator: Any, kind: str | None = None) -> list[Any]:

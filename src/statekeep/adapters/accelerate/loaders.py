@@ -1,5 +1,6 @@
 """A prepared loader, read as the `DataLoader` inside it would be. `delivery` then does what the wrapper adds."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from statekeep.adapters.accelerate import private
 from statekeep.adapters.accelerate.delivery import Delivery, Dispatch
+from statekeep.adapters.accelerate.finding import accelerators_of
 from statekeep.adapters.generators import Seeds
 from statekeep.adapters.loaders import Loader, Pass, SeekableLoader, scratch_copy
 from statekeep.adapters.torch.generators import draw_seed
@@ -74,6 +76,13 @@ class _Prepared(AnyDataLoader):
     def __init__(self, delivery: Delivery) -> None:
         self._delivery = delivery
         super().__init__(delivery.prepared)
+
+    @functools.cached_property
+    def _accelerators(self) -> list[Any]:
+        return accelerators_of(self.source)
+
+    def other_references(self) -> int:
+        return sum(private.prepared_loaders(each).count(self.source) for each in self._accelerators)
 
     def samplers(self) -> list[Any]:
         return all_samplers(self.source)

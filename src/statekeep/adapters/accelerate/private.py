@@ -67,3 +67,20 @@ def has_made_an_accelerator() -> bool:
 def is_set_up(accelerator: Any) -> bool:
     """False for one whose constructor has raised."""
     return hasattr(accelerator, "_custom_objects")
+
+
+def has_unused_iterator(prepared: Any) -> bool:
+    """torchdata's loader makes its first iterator on being prepared, so its first pass draws fewer numbers."""
+    return bool(getattr(inner_loader(prepared), "_initial_iter_for_state_dict", False))
+
+
+def mark_iterator_as_used(prepared: Any) -> None:
+    inner_loader(prepared)._initial_iter_for_state_dict = False
+
+
+def open_loaded_state(prepared: Any, state: dict[str, Any]) -> None:
+    """Have a stateful loader report the state that it was given, and make the iterator for it now."""
+    prepared.dl_state_dict = state
+    inner_loader(prepared).state_dict()
+    if state.get("_iterator_finished"):
+        mark_iterator_as_used(prepared)

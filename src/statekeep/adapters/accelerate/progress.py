@@ -12,6 +12,24 @@ from statekeep.adapters.protocols import PerRankStateful
 
 _COUNT_AT_FIRST_LOAD: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 """How many loaders an `Accelerator` had prepared by then."""
+_RESTORED: "weakref.WeakSet[Any]" = weakref.WeakSet()
+"""The stateful loaders that have been given a state of their own."""
+
+
+class OwnState:
+    """A stateful loader's. Its next pass would draw a seed for the iterator that the saved one already had."""
+
+    def __init__(self, prepared: Any) -> None:
+        self._loader = prepared
+
+    def state_dict(self) -> Any:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loader.load_state_dict(state)
+        with torch.random.fork_rng(devices=[]):
+            private.open_loaded_state(self._loader, state)
+        _RESTORED.add(self._loader)
 
 
 class LoaderProgress(PerRankStateful):
@@ -23,12 +41,15 @@ class LoaderProgress(PerRankStateful):
     def state_dict(self) -> dict[str, Any]:
         return {
             "iteration": getattr(self._loader, "iteration", 0),
+            "is_unused": private.has_unused_iterator(self._loader),
             "seeds": [sampler.initial_seed for sampler in seedable_samplers(self._loader)],
             "generators": [generator.get_state() for generator in self._generators()],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loader.iteration = state["iteration"]
+        if private.has_unused_iterator(self._loader) and not state["is_unused"] and self._loader not in _RESTORED:
+            private.mark_iterator_as_used(self._loader)
         for sampler, seed in zip(seedable_samplers(self._loader), state["seeds"], strict=False):
             sampler.initial_seed = seed
         for generator, stored in zip(self._generators(), state["generators"], strict=False):
