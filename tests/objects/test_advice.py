@@ -69,6 +69,7 @@ def test_so_is_one_from_a_save_that_left_it_all_out(path):
         (arrays("module.body.w module.head.w", 1.0), arrays("body.w head.w", head=3), {}),
         (arrays("old.body.w old.head.w", 1.0), arrays("body.w head.w", head=3), {"rename": {r"^old\.": ""}}),
         (arrays("body.w head.w more.w", 1.0), arrays("body.w head.w", head=3), {"exclude": "more.*"}),
+        (arrays("body.w lm_head.w", 1.0), arrays("body.w score.w", score=3), {}),
     ],
 )
 def test_the_advice_works_when_followed(saved, target, options, path):
@@ -99,9 +100,10 @@ def test_load_is_advised_only_what_it_takes(path):
             {"model": arrays("a.weight a.bias b.weight b.bias"), "epoch": 1},
             {"model": arrays("a.weight a.bias b.weight b.bias", a=3, b=3), "epoch": 0},
         ),
-        (arrays("a.w b.w experts.0.up experts.1.up"), arrays("a.w b.w experts.fused")),
+        (arrays("a.w b.w experts.0.up experts.1.up"), arrays("a.w b.w experts.fused", experts=4)),
+        (arrays("a.w b.w c.w c.w.scale", c=1, w=3), arrays("a.w b.w c.w")),
     ],
 )
 def test_no_advice_leaves_out_the_weights(saved, target, path):
     sk.save(saved, path)
-    assert not re.search("exclude|strict=False", error_of(sk.restore, target, path))
+    assert not re.search("exclude|To restore the rest", error_of(sk.restore, target, path))

@@ -3,12 +3,16 @@
 import collections
 import glob
 import json
+import math
 import re
-from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from statekeep.objects.ledger import Findings
 from statekeep.snapshot.origin import Origin, cuts
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+"""Of arrays, by name."""
 
 _LAYER = re.compile(r"\.[^./]*$|(^|/)(weight|bias|kernel)$")
 
@@ -26,8 +30,8 @@ class Swap(NamedTuple):
         return f'rename={{r"^{pattern}": {quoted(replacement)}}}'
 
 
-def find_swap(found: Findings, *, as_root: bool = False) -> Swap | None:
-    """One under which most of the missing names are found, and none that fits is lost.
+def find_swap(found: Findings, stored: Shapes, *, as_root: bool = False) -> Swap | None:
+    """One under which most of the missing names are found, some with their shapes, and none that fits is lost.
 
     With `as_root`, the entries outside the old prefix's branch are dropped, as `root` drops them.
     """
@@ -37,6 +41,9 @@ def find_swap(found: Findings, *, as_root: bool = False) -> Swap | None:
         if as_root and (not root or "/" in new or fitting):
             continue
         if any(name.startswith(old) for name in fitting):
+            continue
+        moved = ((stored.get(old + name[len(new) :]), _shape(found.arrays.get(name))) for name in missing)
+        if (agree := [theirs == ours for theirs, ours in moved if None not in (theirs, ours)]) and not any(agree):
             continue
         kept = (name for name in found.unexpected if name.startswith(root))
         names = [new + name[len(old) :] if name.startswith(old) else name[len(root) :] for name in kept]
@@ -69,12 +76,33 @@ def _likely_swaps(stored: Collection[str], missing: Collection[str]) -> Iterator
     yield from sorted(most, key=lambda pair: (-votes[pair], len(pair[0]) + len(pair[1])))[:20]
 
 
-def may_be_renamed(found: Findings, stored_arrays: Collection[str]) -> bool:
-    """Whether arrays of the file's are left over beside arrays of the target's that get nothing."""
-    arrays = set(found.arrays)
-    unfilled = {name.partition("/")[0] if "/" in name else "" for name in _unfilled(found) if name in arrays}
-    spare = (name for name in found.unexpected if name in stored_arrays)
-    return any((name.partition("/")[0] if "/" in name else "") in unfilled for name in spare)
+def may_be_renamed(found: Findings, stored: Shapes) -> bool:
+    """Whether the file's spare arrays could be the weights that the target gets none of, renamed, fused or packed."""
+    unfilled = {name: shape for name in _unfilled(found) if (shape := _shape(found.arrays.get(name))) is not None}
+    tops = set(map(_top, unfilled))
+    spare = {name: stored[name] for name in found.unexpected if name in stored and _top(name) in tops}
+    # A packed weight comes with scales that are named after it.
+    if any(name[: cut - 1] in found.mismatched for name in (*spare, *unfilled) for cut in cuts(name)[1:]):
+        return True
+    wanted, offered = _sizes(unfilled), _sizes(spare)
+    return bool(offered) and (sum(wanted) == sum(offered) or any(a % b == 0 for a in set(wanted) for b in set(offered)))
+
+
+def _top(name: str) -> str:
+    return name.partition("/")[0] if "/" in name else ""
+
+
+def _sizes(shapes: Shapes) -> list[int]:
+    """Of the matrices, if there are any."""
+    matrices = [shape for shape in shapes.values() if len(shape) > 1]
+    return [size for shape in matrices or shapes.values() if (size := math.prod(shape))]
+
+
+def _shape(array: Any) -> tuple[int, ...] | None:
+    try:
+        return tuple(array.shape)
+    except (AttributeError, RuntimeError):  # It is no array, or a lazy one.
+        return None
 
 
 def fills_most(found: Findings) -> bool:

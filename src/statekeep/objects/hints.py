@@ -23,14 +23,14 @@ def misfits(found: Findings) -> list[list[tuple[str, str]]]:
 
 def explain_for_run(match: Match) -> str:
     """A run has no `root`, and its `exclude` would leave the entries out of every later step too."""
-    found = match.findings
+    found, shapes = match.findings, _stored_shapes(match)
     way_out = "To resume with what fits, pass strict=False to Run; the rest then starts afresh."
     if not advice.fills_most(found):
         way_out = (
             "Build the state as it was when the step was saved, or give the run another folder. With strict=False, "
             "most of the state would start afresh."
         )
-    if swap := advice.find_swap(found):
+    if swap := advice.find_swap(found, shapes):
         way_out = f"If entries were renamed, pass {swap.as_rename} to Run. {way_out}"
     return f"{match.snapshot.source} does not fit the run's state; no step was changed.\n{_rows(found)}\n{way_out}"
 
@@ -54,19 +54,24 @@ def explain_nothing_restored(match: Match) -> str:
     )
 
 
+def _stored_shapes(match: Match) -> advice.Shapes:
+    return {name: leaf.shape for name, leaf in trees.leaves(match.snapshot.tree).items() if type(leaf) is Array}
+
+
 def _rows(found: Findings) -> str:
     return "\n".join(listing(table, 8) for table in misfits(found) if table)
 
 
 def _by_other_names(match: Match) -> str | None:
-    found, origin = match.findings, match.snapshot.origin
+    found, origin, shapes = match.findings, match.snapshot.origin, _stored_shapes(match)
     # Another root would change the names that the call's filter and its rename are written for.
-    if not found.name_filter and not origin.is_renamed_by_user and (swap := advice.find_swap(found, as_root=True)):
+    may_change_root = not found.name_filter and not origin.is_renamed_by_user
+    if may_change_root and (swap := advice.find_swap(found, shapes, as_root=True)):
         root, _, rest = _as_stored(swap, found, origin).old.rpartition("/")
         arguments = f"root={quoted(f'{origin.root}/{root}' if origin.root else root)}"
         needs_rename = swap.old.rpartition("/")[2] != swap.new
         arguments += f", {swap._replace(old=rest).as_rename}" * needs_rename
-    elif swap := advice.find_swap(found):
+    elif swap := advice.find_swap(found, shapes):
         needs_rename, arguments = True, _as_stored(swap, found, origin).as_rename
         arguments += ", after the rules that rename has now" * origin.is_renamed_by_user
     else:
@@ -87,10 +92,11 @@ def _as_stored(swap: Swap, found: Findings, origin: Origin) -> Swap:
 def _by_leaving_out(match: Match) -> str:
     """That is no advice where it would leave out the weights that the call is for."""
     found = match.findings
-    stored_arrays = {name for name, leaf in trees.leaves(match.snapshot.tree).items() if type(leaf) is Array}
     check = "Check that this is the right checkpoint, and that the target is built as the saved one was."
-    if advice.may_be_renamed(found, stored_arrays):
-        return f"{check} If the same weights have other names, map them with restore's rename."
+    if advice.may_be_renamed(found, _stored_shapes(match)):
+        way_out = f"{check} If the same weights have other names, map them with restore's rename."
+        may_be_new = advice.fills_most(found) and not found.mismatched and not match.copy
+        return way_out + " If they are new, as a new head is, pass strict=False." * may_be_new
     if not advice.fills_most(found):
         return check
     globs = [*found.name_filter.exclusions, *advice.exclusions(found, match.snapshot.origin)]

@@ -24,7 +24,7 @@ class Findings:
     """The file's entries that nothing has taken, in order."""
     wanted: set[str] = dataclasses.field(default_factory=set)
     """The target's entries."""
-    arrays: list[str] = dataclasses.field(default_factory=list)
+    arrays: dict[str, object] = dataclasses.field(default_factory=dict)
     """Those of them that are arrays."""
     left_out: list[str] = dataclasses.field(default_factory=list)
     """Those that the file lacks on purpose."""
@@ -62,7 +62,6 @@ class Ledger:
         for name, finish in leeway.finishers.items():
             if name in self.stored:
                 self._builder.finishers[id(self.stored[name])] = finish
-        self._arrays: dict[str | None, object] = {}
         self._reads: list[tuple[Array, LivePiece]] = []
         self._first_names: dict[Hashable, tuple[str, object]] = {}
         """The array is held too, so that no other can get its address, and with that its identity."""
@@ -73,16 +72,14 @@ class Ledger:
 
     def note_array(self, name: str, value: object, identity: Hashable) -> None:
         self.findings.wanted.add(name)
-        self.findings.arrays.append(name)
+        self.findings.arrays[name] = value
         self._first_names.setdefault(identity, (name, value))
-        if self.leeway.names:
-            self._arrays[name] = value
 
     def may_reshape(self, name: str | None) -> bool:
         return name in self.leeway.names
 
     def array_named(self, name: str | None) -> Any:
-        return self._arrays.get(name)
+        return None if name is None else self.findings.arrays.get(name)
 
     def share_memory(self, stored: Array, filled: Callable[[], Any]) -> None:
         """Where a new entry is this stored array too, have it share the memory of the one that is filled with it."""

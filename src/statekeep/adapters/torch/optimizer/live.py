@@ -63,7 +63,9 @@ def settings_filled_on_load(optimizer: torch.optim.Optimizer, given: Mapping[str
     group = {**given, "params": []}
     for layer in layers_of(optimizer):
         with contextlib.suppress(Exception):  # If it cannot do without some key, it has added no more.
-            _stand_in(layer).__setstate__({"state": collections.defaultdict(dict), "param_groups": [group]})
+            _stand_in(layer, without=("state", "param_groups")).__setstate__(
+                {"state": collections.defaultdict(dict), "param_groups": [group]}
+            )
     return set(group)
 
 
@@ -77,10 +79,12 @@ def after_load_hooks(optimizer: torch.optim.Optimizer, state: Any) -> Any:
     return state
 
 
-def _stand_in(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+def _stand_in(optimizer: torch.optim.Optimizer, without: tuple[str, ...] = ()) -> torch.optim.Optimizer:
     """It shares the optimizer's tensors, and none of its plain containers."""
     stand_in = object.__new__(type(optimizer))
-    vars(stand_in).update(_with_new_containers(vars(optimizer)))
+    vars(stand_in).update(
+        {key: _with_new_containers(item) for key, item in vars(optimizer).items() if key not in without}
+    )
     return stand_in
 
 
