@@ -221,7 +221,7 @@ class _Walk:
 
     def _for_restore(self, live: LiveBranch, adapted: LiveBranch, name: str | None) -> LiveBranch:
         """An array that its owner fills by itself still has its name, by which an optimizer knows it."""
-        for key in (key for key in live.items if key not in adapted.items):
+        for key in [key for key in live.items if key not in adapted.items]:
             if (array_type := adapters.array_type(item := live.items[key])) is not None:
                 self._ledger.note_array(prefix_of(name) + key_name(key), item, array_type.identity(item))
             elif running.is_key(key):

@@ -52,19 +52,15 @@ class ArrayMatcher:
                 ledger.note_mismatch(name, f"tied to {tied.name} in the target, and different from it in the file")
                 return None
 
+        update: Update | None
         try:
             if array_type.has_parts(value):
-                update: Update | None = Update(
-                    functools.cache(array_type.plan_parts(value, name, ledger, copy=copy)), copy
-                )
+                update = Update(functools.cache(array_type.plan_parts(value, name, ledger, copy=copy)), copy)
             else:
                 target = array_type.target(value, copy=copy)
                 wanted = target.array
                 if type(stored) is not Array or stored.shape != wanted.shape or stored.dtype != wanted.dtype:
-                    if is_in_model and type(stored) is Array and (same := _same_values(stored, wanted)):
-                        ledger.findings.cast += [name] * (stored.dtype != wanted.dtype)
-                        stored = same
-                    stored = _fitted(stored, wanted, exact_types=ledger.exact_types)
+                    stored = self._converted(name, stored, wanted, is_in_model=is_in_model)
                 ledger.plan_read(name, stored, target)
                 update = updates.finish_array(target)
         except DoesNotFit as reason:
@@ -72,6 +68,13 @@ class ArrayMatcher:
             return None
         self._matched.setdefault(identity, _Matched(name, stored, value, update))
         return update
+
+    def _converted(self, name: str, stored: Node, wanted: Array, *, is_in_model: bool) -> Array:
+        if is_in_model and type(stored) is Array and (same := _same_values(stored, wanted)) is not None:
+            if same.dtype != stored.dtype:
+                self._ledger.findings.cast.append(name)
+            stored = same
+        return _fitted(stored, wanted, exact_types=self._ledger.exact_types)
 
     def note_missing(self) -> None:
         """Called after the walk, since a tied array needs only one of its names in the file."""

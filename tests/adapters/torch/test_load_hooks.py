@@ -6,6 +6,7 @@ import pytest
 
 import statekeep as sk
 from support import assert_same, module
+from support.relaunching import assert_resumes_exactly
 
 torch = module("torch")
 nn = torch.nn
@@ -203,6 +204,22 @@ def test_what_the_hook_does_not_mend_is_a_mismatch(source, name, path):
     assert_same(target.state_dict(), before)
 
 
+def test_a_module_that_refuses_values_changes_nothing(path):
+    class Positive(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *rest):
+            if state[prefix + "bias"].min() < -5:
+                rest[-1].append("the bias is too low")
+            super()._load_from_state_dict(state, prefix, *rest)
+
+    saved, target = inside(nn.Linear(2, 2)), inside(Positive(2, 2))
+    saved["layer"].bias.data -= 9
+    sk.save(saved, path)
+    before = copy.deepcopy(target.state_dict())
+    with pytest.raises(sk.MismatchError, match="layer.bias .*the bias is too low"):
+        sk.restore(target, path)
+    assert_same(target.state_dict(), before)
+
+
 def test_values_that_a_cast_would_change_are_a_mismatch(path):
     sk.save(with_buffer(torch.tensor([0.5])), path)
     with pytest.raises(sk.MismatchError, match="mask +dtype float32"):
@@ -234,6 +251,22 @@ def test_hooks_work_under_wrappers_and_from_numpy(wrap, tmp_path):
     sk.save({f"module.{key}": value.numpy() for key, value in saved.state_dict().items()}, tmp_path / "model.npz")
     sk.restore(wrap(target), tmp_path / "model.npz")
     assert_same([each.data for each in target.parameters()], [each.data for each in saved.parameters()])
+
+
+@pytest.mark.filterwarnings("ignore:A resume cannot make these objects")  # A save cannot know that a hook will.
+def test_a_run_resumes_modules_with_hooks_that_grow_as_they_train(tmp_path):
+    def program(folder, tick):
+        model = nn.ModuleList([Table(), Versioned(2, 2), Growing()])
+        with sk.Run(folder, {"model": model}, every=1) as run:
+            for step in run.steps(4):
+                tick()
+                model[0].table = torch.cat([model[0].table, torch.rand(1)])
+                model[1].bias.data = torch.cat([model[1].bias.data, torch.rand(1)])
+                if step == 0:
+                    model[2].append(nn.Linear(2, 2))
+        return model.state_dict()
+
+    assert_resumes_exactly(program, tmp_path, 2)
 
 
 def test_a_hook_fills_a_model_on_meta(path):

@@ -34,6 +34,8 @@ def is_sparse(tensor: torch.Tensor) -> bool:
 
 
 def is_composite(tensor: torch.Tensor) -> bool:
+    if type(tensor) in tensors.ORDINARY and tensor.layout is torch.strided:  # This is asked of every tensor.
+        return tensor.is_quantized
     return tensor.is_quantized or is_sparse(tensor) or is_subclass(tensor)
 
 

@@ -6,8 +6,10 @@ only those that it merely copies are read in place.
 """
 
 import bisect
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ from statekeep.snapshot.tree import Branch, Node, key_name
 _WRAPPERS = ("torch.distributed.", "torch._dynamo.")
 """Their hooks only undo their own names and sharding, and may talk to other ranks."""
 
-_LEAVE_VALUES_ALONE = ("torch.", "bitsandbytes.")
+_LEAVE_VALUES_ALONE = ("torch.", "bitsandbytes.", "torchmetrics.")
 
 _MOST_TO_COPY = 32 << 20
 """A host that fits is rehearsed only to save more memory than this, so that most hooks run just once."""
@@ -49,24 +51,29 @@ class Plan:
 
 class Planner:
     def __init__(
-        self, names: Names, items: Mapping[str, Any], stored: Branch, prefix: str, context: MatchContext
+        self,
+        names: Names,
+        items: Mapping[str, Any],
+        own_versions: Mapping[str, Any],
+        stored: Branch,
+        prefix: str,
+        context: MatchContext,
     ) -> None:
-        """`items` are the model's entries, less those that are matched in any shape."""
+        """`items` are the model's entries by name, and `prefix` is what their names in the file start with."""
         self._names, self._items, self._prefix, self._context = names, items, prefix, context
-        keys = (key_name(key).partition("/")[0] for key in stored.items)  # A flat file has nested entries' whole names.
-        self._stored = {key: context.stored[prefix + key] for key in keys}
-        self._versions = stored.attrs.get("_metadata", {})
+        self._stored = {key_name(key): node for key, node in stored.items.items()}
+        for key in [key for key in self._stored if "/" in key]:  # A flat file has nested entries' whole names.
+            del self._stored[key]
+            name = key.partition("/")[0]
+            self._stored[name] = context.stored[prefix + name]
+        self._versions, self._own_versions = stored.attrs.get("_metadata", {}), own_versions
         self._plan = Plan()
 
     def plan(self, any_shape: frozenset[str], left_out: set[str]) -> Plan:
         """`left_out` has the names that `load_state_dict` will not be given."""
-        hosts = {path: code for path, module in self._names.modules.items() if (code := _load_code(module, path))}
-        if not hosts or wrappers.unwrap_names(self._stored, self._items):  # It will be asked again, with new names.
-            return self._plan
-        every = sorted((self._stored.keys() | self._items.keys()) - left_out)
-        self._tied = {
-            tensors.TENSOR.identity(item) for name in self._stored if torch.is_tensor(item := self._items.get(name))
-        }
+        found = ((path, _load_code(module, path)) for path, module in self._names.modules.items())
+        hosts = {path: code for path, code in found if code is not None}
+        every = sorted((self._stored.keys() | self._items.keys()) - left_out) if hosts else []
         done: tuple[str, ...] = ()
         for path, code in hosts.items():
             if path.startswith(done):
@@ -76,10 +83,22 @@ class Planner:
             fits = all(name in any_shape or self._fits(name) for name in names)
             if not fits and self._take_what_it_takes(path, names, any_shape):
                 done = (start,)
-            elif not all(origin.startswith(_LEAVE_VALUES_ALONE) for origin in code.before_loading):
-                self._keep_old_values(path, names, may_rehearse=fits)
+            elif not all(origin.startswith(_LEAVE_VALUES_ALONE) for origin in code):
+                if not (fits and self._refuses(path, names)):
+                    self._keep_old_values(path, names, may_rehearse=fits)
                 done = (start,) if fits else done
         return self._plan
+
+    @functools.cached_property
+    def _arrays_in_file(self) -> set[Hashable]:
+        """The identities of the model's tensors that the file has under any of their names."""
+        items = (self._items.get(name) for name in self._stored)
+        return {tensors.TENSOR.identity(item) for item in items if torch.is_tensor(item)}
+
+    @functools.cached_property
+    def _has_wrapped_names(self) -> bool:
+        """If so, the restore will start again without them."""
+        return bool(wrappers.unwrap_names(self._stored, self._items))
 
     def _fits(self, name: str) -> bool:
         context, full_name = self._context, self._prefix + name
@@ -87,7 +106,7 @@ class Planner:
             return False
         item = self._items[name]
         if name not in self._stored:
-            is_tied = torch.is_tensor(item) and tensors.TENSOR.identity(item) in self._tied
+            is_tied = torch.is_tensor(item) and tensors.TENSOR.identity(item) in self._arrays_in_file
             return is_tied or context.stored.is_excluded(full_name)
         node = self._stored[name]
         if context.may_reshape(full_name):
@@ -98,22 +117,41 @@ class Planner:
             return found == composite_parts.describe(item)
         return type(node) is Array and node.shape == item.shape
 
+    def _refuses(self, path: str, names: list[str]) -> bool:
+        """Whether a host's own method refuses entries that fit it. If so, that has been noted.
+
+        A hook is not asked, since its effects may lie outside the module. Nor is a host that would see zeros.
+        """
+        method = private.load_hooks(self._names.modules[path])[0][0]
+        stored = [name for name in names if name in self._stored]
+        is_small = all(getattr(self._stored[name], "nbytes", 0) < rehearsal.LARGE for name in stored)
+        if not (stored and is_small and self._can_rehearse(path)) or method.__module__.startswith(_LEAVE_VALUES_ALONE):
+            return False
+        try:
+            self._rehearse(path, names, names, is_migration=False)
+        except rehearsal.Failed as failure:
+            if failure.sizes:  # A run resizes what has grown, before the real load.
+                return False
+            self._context.note_mismatch(self._prefix + stored[0], f"its module refuses the file's entries: {failure}")
+            for name in stored:
+                self._context.mark_used(self._prefix + name)
+            self._plan.settled.update(names)
+            return True
+        return False
+
     def _keep_old_values(self, path: str, names: list[str], *, may_rehearse: bool) -> None:
-        filled = {name: item for name in names if torch.is_tensor(item := self._items.get(name)) and not item.is_meta}
-        filled = {name: item for name, item in filled.items() if name in self._stored}
-        direct: set[str] = set()
+        items = ((name, self._items.get(name)) for name in names if name in self._stored)
+        filled = {name for name, item in items if torch.is_tensor(item) and not item.is_meta}
         if sum(getattr(self._stored[name], "nbytes", rehearsal.LARGE) for name in filled) > _MOST_TO_COPY:
             if not may_rehearse or not self._can_rehearse(path):
                 return
-            try:
-                direct = set(map(self._names.name, self._rehearse(path, names, names, is_migration=False).direct))
-            except rehearsal.Failed:
-                direct = set()
-        self._plan.copied.update(filled.keys() - direct)
+            with contextlib.suppress(rehearsal.Failed):
+                filled -= set(map(self._names.name, self._rehearse(path, names, names, is_migration=False).direct))
+        self._plan.copied |= filled
 
     def _take_what_it_takes(self, path: str, names: list[str], any_shape: frozenset[str]) -> bool:
         """False if it raises an error, or ignores the whole file. Its entries are then matched by name."""
-        if not self._can_rehearse(path):
+        if self._has_wrapped_names or not self._can_rehearse(path):
             return False
         given = [name for name in names if name in self._stored or (name not in any_shape and self._fits(name))]
         try:
@@ -167,17 +205,14 @@ class Planner:
 
     def _rehearse(self, path: str, names: list[str], given: list[str], *, is_migration: bool) -> rehearsal.Outcome:
         host, key_of = self._names.modules[path], self._names.key
-        own_versions = (
-            {} if is_migration else private.module_versions(host.state_dict(prefix=f"{key_of(path)}.".lstrip(".")))
-        )
+        own_versions = {} if is_migration else self._own_versions
         versions = {
-            inner: self._versions.get(self._names.name(inner), own_versions.get(inner, {}))
+            inner: self._versions.get(name := self._names.name(inner), own_versions.get(name, {}))
             for inner, _ in host.named_modules(prefix=key_of(path), remove_duplicate=False)
         }
         own = {key_of(name): self._items[name] for name in names if name in self._items}
-        return rehearsal.rehearse(
-            host, key_of(path), own, {key_of(name): self._trial_entry(name) for name in given}, versions
-        )
+        entries = {key_of(name): self._trial_entry(name) for name in given}
+        return rehearsal.rehearse(host, key_of(path), own, entries, versions)
 
     def _trial_entry(self, name: str) -> Any:
         """Only the small entries are read."""
@@ -190,27 +225,15 @@ class Planner:
         return self._context.read_now(tensors.as_torch(node))
 
 
-@dataclasses.dataclass
-class _LoadCode:
-    """The Python modules that a host's own code for loading comes from."""
-
-    before_loading: list[str]
-    after_loading: list[str]
-
-
-def _load_code(module: torch.nn.Module, path: str) -> _LoadCode | None:
-    """PyTorch calls `load_state_dict` only on the outermost module."""
+def _load_code(module: torch.nn.Module, path: str) -> list[str] | None:
+    """The Python modules whose code a host runs before or as it loads. None if it is no host."""
     before, after = private.load_hooks(module)
-    before += [] if path else [module.load_state_dict]
-    origins = [
-        [origin for hook in hooks if not (origin := _origin(hook)).startswith(_WRAPPERS) and origin != _BASE]
-        for hooks in (before, after)
-    ]
-    return _LoadCode(*origins) if any(origins) else None
+    if not path:  # PyTorch calls this only on the outermost module.
+        before.append(module.load_state_dict)
+    origins = _origins(before)
+    return origins if origins or (after and _origins(after)) else None
 
 
-_BASE = torch.nn.Module.__module__
-
-
-def _origin(hook: Any) -> str:
-    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+def _origins(hooks: list[Any]) -> list[str]:
+    found = [str(getattr(hook.func if type(hook) is functools.partial else hook, "__module__", "")) for hook in hooks]
+    return [origin for origin in found if origin != torch.nn.Module.__module__ and not origin.startswith(_WRAPPERS)]

@@ -78,7 +78,8 @@ class ModelState:
         if (stored := context.stored.branches.get(name)) is not None:
             left_out = {*(scale for layer in self._quantized for scale in layer.scales), *running.keys_in(stored)}
             left_out.update(self.items.keys() - live.items.keys() - stored.items.keys())
-            plan = load_hooks.Planner(self.names, self.items, stored, prefix, context).plan(self._any_shape, left_out)
+            planner = load_hooks.Planner(self.names, self.items, live.attrs["_metadata"], stored, prefix, context)
+            plan = planner.plan(self._any_shape, left_out)
         for layer in self._quantized:
             if layer.weight in live.items and not layer.check(self.items, prefix, context):
                 plan.settled.update((layer.weight, *layer.scales))

@@ -38,6 +38,7 @@ class Failed(Exception):
     """The module raised an error."""
 
     def __init__(self, error: Exception) -> None:
+        super().__init__(str(error).rpartition("\n\t")[2][:300] or repr(error))
         self.sizes = dict(_SIZE_MISMATCH.findall(str(error)))
         """By key, what it said of each shape that it did not take."""
 
