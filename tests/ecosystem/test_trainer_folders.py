@@ -175,3 +175,54 @@ def test_a_second_job_in_the_same_folder_is_refused(tmp_path):
 
     with pytest.raises(sk.CheckpointError, match="in use by another live job"):
         train(tmp_path, callbacks=[StartsAnother()])
+
+
+BEST_AT_TWO = {
+    "more": {"compute_metrics": lambda _: {"score": 1}},
+    "metric_for_best_model": "score",
+    "eval_strategy": "steps",
+    "eval_steps": 2,
+    "save_steps": 2,
+    "save_total_limit": 1,
+    "load_best_model_at_end": True,
+    "max_steps": 6,
+}
+
+
+@pytest.mark.parametrize("carry", [shutil.move, shutil.copytree, None], ids=["moved", "copied", "forked"])
+def test_the_best_checkpoint_is_found_in_a_folder_of_another_name(carry, tmp_path):
+    with pytest.raises(Crash):
+        train(tmp_path / "a", callbacks=[Interrupt(5)], **BEST_AT_TWO)
+    best = sk.load(tmp_path / "a" / "checkpoint-2")["model"]["transformer.wte.weight"]
+    if carry:
+        carry(tmp_path / "a", tmp_path / "b")
+    resumed = train(tmp_path / "b", bool(carry) or str(tmp_path / "a" / "checkpoint-4"), **BEST_AT_TWO)
+    assert_same(resumed.model.transformer.wte.weight.detach(), best)
+    assert os.listdir(tmp_path / "b") == ["checkpoint-2" if carry else "checkpoint-6"]
+
+
+def test_a_save_on_a_signal_does_not_become_the_best(tmp_path):
+    options = BEST_AT_TWO | {"eval_steps": 1, "max_steps": 2}
+    with pytest.raises(SystemExit):
+        train(tmp_path, callbacks=[Interrupt(1, by_signal=True)], **options)
+    assert train(tmp_path, **options).state.best_model_checkpoint is None
+
+
+@pytest.mark.parametrize("start", [False, "checkpoint-1"], ids=["afresh", "rewound"])
+def test_a_requeue_does_not_go_back_to_a_run_that_was_given_up(start, tmp_path, caplog):
+    train(tmp_path, max_steps=4)
+    with pytest.raises(Crash):
+        train(tmp_path, start and str(tmp_path / start), callbacks=[Interrupt(2)], max_steps=4)
+    assert "has checkpoints up to checkpoint-4" in caplog.text
+    train(tmp_path, callbacks=[counter := Interrupt(None)], max_steps=4)
+    assert counter.steps == 2
+    assert list(tmp_path.glob("*/SET-ASIDE.txt")) == []
+
+
+def test_what_a_callback_rewrites_on_a_save_is_no_damage(tmp_path):
+    class SavesAgain(TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            model.save_pretrained(tmp_path / f"checkpoint-{state.global_step}")
+
+    train(tmp_path, callbacks=[SavesAgain()], max_steps=1)
+    assert sk.verify(tmp_path / "checkpoint-1").checksummed

@@ -200,3 +200,29 @@ def test_two_ranks_with_a_signal_to_one_of_them(tmp_path, monkeypatch):
         assert statuses == [143, 143]
         assert_same(resumed, unbroken)
     assert {"rng_state_0.pth", "rng_state_1.pth"} < set(os.listdir(tmp_path / "b" / "checkpoint-3"))
+
+
+def test_other_data_is_warned_of(tmp_path):
+    with pytest.raises(Crash):
+        train(tmp_path, Interrupt(2), max_steps=3)
+    with pytest.warns(sk.CheckpointWarning, match="The last batch before the save, loaded again, is another"):
+        train(tmp_path, data=Samples(augments=False), max_steps=3)
+
+
+def test_a_generator_of_the_collators_own_is_warned_of_before_any_resume(tmp_path):
+    collator = transformers.DataCollatorForLanguageModeling(trainers.tokenizer(), mlm=False, seed=5)
+    with pytest.warns(sk.CheckpointWarning, match="collator draws from a generator of its own"):
+        train(tmp_path, more={"data_collator": collator}, max_steps=1)
+
+
+@pytest.mark.parametrize(
+    ("cls", "setting", "value", "message"),
+    [(trl.DPOConfig, "sync_ref_model", True, "reference model"), (trl.GRPOConfig, "num_iterations", 4, "completions")],
+)
+def test_state_of_trls_that_no_checkpoint_has_is_warned_of(cls, setting, value, message, tmp_path):
+    assert setting in cls.__dataclass_fields__
+    train(tmp_path, max_steps=1)
+    trainer = trainers.trainer(tmp_path, max_steps=2)
+    setattr(trainer.args, setting, value)
+    with pytest.warns(sk.CheckpointWarning, match=message):
+        trainer.train(resume_from_checkpoint=True)

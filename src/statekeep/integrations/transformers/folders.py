@@ -12,6 +12,7 @@ import shutil
 from statekeep.api.inspect import verify
 from statekeep.errors import CheckpointError, CorruptCheckpointError, FormatError, damaged, parsing, printable
 from statekeep.native import file_sums
+from statekeep.native.steps import SET_ASIDE
 from statekeep.run.history import log
 from statekeep.storage.local import system
 from statekeep.storage.local.path import LocalPath
@@ -23,6 +24,7 @@ _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _LOCK = "_statekeep.lock"
 _UNFINISHED, _REPLACED, _REMOVED, _DAMAGED = "_unfinished-", "_replaced-", "_removed-", "_damaged-"
 _STOCK_UNFINISHED = "checkpoint-is-incomplete.txt"
+_SET_ASIDE_TEXT = "A later launch began before this step, so resume_from_checkpoint=True passes over this folder.\n"
 _STATE_FILE = re.compile(
     r"(model|adapter_model|pytorch_model|statekeep_place|statekeep_trainable)([-_]\d[-\w]*)?\.(safetensors|bin)(\.index\.json)?"
     r"|(optimizer|scheduler|scaler|rng_state(_\d+)?)\.pth?"
@@ -37,6 +39,9 @@ class OutputFolder:
         if (lock := LocalPath(str(self.path / _LOCK)).lock()) is None:
             raise CheckpointError(f"{path} is in use by another live job. Stop it, or use another output_dir.")
         self._lock = lock
+        self._overtaken: list[pathlib.Path] = []
+        self._committed: tuple[pathlib.Path, dict[str, int]] | None = None
+        """The last checkpoint, and when each of its files was written."""
         for old in self._checkpoints(_REPLACED):
             if not (checkpoint := self.path / old.name.removeprefix(_REPLACED)).exists():
                 old.rename(checkpoint)  # The job was killed before its successor got the name.
@@ -55,6 +60,20 @@ class OutputFolder:
 
     # Saving.
 
+    def note_first_step(self, step: int) -> None:
+        """Checkpoints after it are of a run that has been given up, once this one saves."""
+        self._overtaken = [path for path in self._current() if int(path.name.rpartition("-")[2]) > step]
+        if self._overtaken:
+            log.warning(
+                "statekeep: training starts at step %d, and %s has checkpoints up to %s. From the first save on, no "
+                "resume takes them unless it names one, and this run replaces them or removes them under "
+                "save_total_limit. To keep them, use another output_dir",
+                *(step, printable(self.path), self._overtaken[-1].name),
+            )
+
+    def _current(self) -> list[pathlib.Path]:
+        return [path for path in self._checkpoints() if not (path / SET_ASIDE).exists()]
+
     def begin(self, name: str) -> pathlib.Path:
         """The empty folder to put a checkpoint together in."""
         self._lock.check()
@@ -72,12 +91,24 @@ class OutputFolder:
             _copy_added_files(checkpoint, draft)
         _sync_tree(draft)
         self._lock.check()
+        while self._overtaken:
+            if (old := self._overtaken.pop()).is_dir() and not old.is_symlink():
+                LocalPath(str(old / SET_ASIDE)).write_bytes(_SET_ASIDE_TEXT.encode())
         replaced = checkpoint.rename(self.path / (_REPLACED + checkpoint.name)) if checkpoint.is_dir() else None
         draft.rename(checkpoint)
         system.sync_folder(str(self.path))
         if replaced is not None:
             _delete(replaced)
+        self._committed = checkpoint, _times_written(checkpoint)
         return checkpoint
+
+    def accept_changes(self) -> None:
+        """A callback or a subclass may have rewritten the last checkpoint's files, which is no damage."""
+        assert self._committed is not None
+        checkpoint, times = self._committed
+        if (checkpoint / file_sums.LIST).exists() and not times.items() <= _times_written(checkpoint).items():
+            _sync_tree(checkpoint)
+            file_sums.write(LocalPath(str(checkpoint)))
 
     def prune(self, limit: int | None, newest: pathlib.Path, best: str | None) -> None:
         """As the Trainer does: those that were written first go, except the best. Links are the user's."""
@@ -95,7 +126,7 @@ class OutputFolder:
     def newest_whole(self) -> str | None:
         """Damaged ones after it are set aside, so that they count for no limit. None if there is no checkpoint."""
         failures: dict[pathlib.Path, str] = {}
-        for checkpoint in reversed(self._checkpoints()):
+        for checkpoint in reversed(self._current()):
             try:
                 check_whole(checkpoint)
             except CorruptCheckpointError as error:
@@ -135,10 +166,14 @@ def _written_at(checkpoint: pathlib.Path) -> float:
     return (state if state.exists() else checkpoint).stat().st_mtime
 
 
+def _times_written(checkpoint: pathlib.Path) -> dict[str, int]:
+    return {str(path): path.stat().st_mtime_ns for path in checkpoint.rglob("*") if path.is_file()}
+
+
 def _copy_added_files(old: pathlib.Path, new: pathlib.Path) -> None:
     """What a callback or a subclass has put in a checkpoint's folder stays when that step is saved again."""
     for name in file_sums.files_in(LocalPath(str(old))):
-        if not _STATE_FILE.fullmatch(name) and name != _STOCK_UNFINISHED and not (new / name).exists():
+        if not _STATE_FILE.fullmatch(name) and name not in (_STOCK_UNFINISHED, SET_ASIDE) and not (new / name).exists():
             (new / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(old / name, new / name)
 

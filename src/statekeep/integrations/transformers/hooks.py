@@ -90,7 +90,13 @@ class Hooks(Trainer):
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         assert self._training is not None
         self._training.checkpointer.wait_together()
-        return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
+        if best is not None and not self._training.is_own(best):  # Under a limit of 1, all but the best would go.
+            self.args.save_total_limit = None
+        try:
+            return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            self.args.save_total_limit = limit
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if model is None and private.has_ordinary_weights(self):

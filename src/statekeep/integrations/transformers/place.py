@@ -15,6 +15,7 @@ from statekeep.api.load import load
 from statekeep.api.save import save
 from statekeep.run.data import resumable
 from statekeep.run.data.resumable import Resumable
+from statekeep.run.data.stream import warn_of_another_order
 
 
 @dataclasses.dataclass
@@ -59,6 +60,11 @@ class Batches:
         self.length = adapted.length()
         self.position: Resumable[Any] = resumable.wrapping(adapted, [seed] * SEED_COUNT, ranks)
         self._epoch = 0
+        self._is_to_be_checked = False
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.position.load_state_dict(state)
+        self._is_to_be_checked = True
 
     def go_to(self, epoch: int, batch: int) -> None:
         self.position.epoch, self.position.position = epoch, batch
@@ -77,7 +83,20 @@ class Batches:
             return iter(())
         if not self.position.position:
             self._draw_as_the_loader_would()
+        elif self._is_to_be_checked:
+            self._check_last_batch()
+        self._is_to_be_checked = False
         return resumable.rest_of_pass(self.position)
+
+    def _check_last_batch(self) -> None:
+        generators = adapters.generator_states()
+        is_the_same = resumable.catch_up(self.position)
+        adapters.set_generator_states(generators)
+        if not is_the_same:
+            warn_of_another_order(
+                "The last batch before the save, loaded again, is another. The data or the seed has probably changed, "
+                "or the dataset or the collator draws from a generator of its own."
+            )
 
     def _draw_as_the_loader_would(self) -> None:
         """A `DataLoader` draws a seed for new workers. So dropout gets the numbers that it gets in a stock Trainer."""

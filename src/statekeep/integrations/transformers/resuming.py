@@ -1,16 +1,18 @@
 """Take a Trainer back to where a checkpoint was saved."""
 
 import os
+import pathlib
 from typing import Any, NamedTuple
 
-from transformers import EarlyStoppingCallback, Trainer
+from transformers import EarlyStoppingCallback, Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from statekeep.api.load import restore
 from statekeep.api.trainable import trainable
 from statekeep.errors import MismatchError, printable, warn
 from statekeep.integrations.transformers import private
-from statekeep.integrations.transformers.folders import TRAINED_PART
+from statekeep.integrations.transformers.folders import TRAINED_PART, TRAINER_STATE
+from statekeep.integrations.transformers.inexact import warn_of_missing_files, warn_of_trl_state
 from statekeep.integrations.transformers.place import Batches, Place
 from statekeep.native import file_sums
 
@@ -44,20 +46,27 @@ class Resume:
     def __init__(self, trainer: Trainer, checkpoint: str, rank: int) -> None:
         self._trainer, self.checkpoint = trainer, checkpoint
         self._place = Place.read(checkpoint, rank) or Place.read(checkpoint, 0)
-        if not any(name.startswith("optimizer") for name in os.listdir(checkpoint)):
-            warn(f"{checkpoint} has no optimizer, as with save_only_model, so the resume is not exact.")
+        warn_of_missing_files(checkpoint)
+
+    def find_best(self) -> None:
+        """The checkpoint names the best one by a path, and its folder may have been moved or copied since."""
+        best = TrainerState.load_from_json(os.path.join(self.checkpoint, TRAINER_STATE)).best_model_checkpoint
+        beside = pathlib.Path(self.checkpoint).parent / pathlib.Path(best).name if best else None
+        if beside is not None and beside.is_dir():
+            self._trainer.state.best_model_checkpoint = str(beside)
 
     def find_start(self, batches: Batches, by_step_count: Start, epochs: int) -> Start:
         """This also moves `batches` there. `by_step_count` is where the stock Trainer would start."""
         trainer, place = self._trainer, self._place
         self._put_back_callbacks()
+        warn_of_trl_state(trainer)
         is_over = trainer.state.global_step >= trainer.state.max_steps or _has_stopped_early(trainer)
         if place is None or trainer.args.ignore_data_skip or not self._fits(place, batches):
             epoch, updates = by_step_count[:2]
             batches.go_to(epoch, updates * trainer.args.gradient_accumulation_steps)
             return Start(max(epoch, epochs), 0) if is_over else by_step_count
         try:
-            batches.position.load_state_dict(place.loader)
+            batches.restore(place.loader)
         except MismatchError as error:
             raise MismatchError(f"{error} With ignore_data_skip=True, the Trainer starts the epoch again.") from None
         if place.has_steps_left and not is_over:

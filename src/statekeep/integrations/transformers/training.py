@@ -13,6 +13,7 @@ from statekeep.distributed.group import Group
 from statekeep.distributed.transports.table import default_group
 from statekeep.integrations.transformers import private
 from statekeep.integrations.transformers.folders import OutputFolder, check_whole
+from statekeep.integrations.transformers.inexact import warn_of_own_generators
 from statekeep.integrations.transformers.place import Batches, Place
 from statekeep.integrations.transformers.resuming import Resume, Start, layout_of, stateful_callbacks
 from statekeep.integrations.transformers.saving import TrainerCheckpointer
@@ -43,6 +44,9 @@ class Training(TrainerCallback):
         """Whether it has come to its first epoch."""
         self._epoch = self._first_step_of_epoch = self._last_step = 0
         self._moment, self._has_saved_here = Moment.LOOP_START, False
+        self._is_extra_save = False
+        """Whether the save under way is one that the Trainer's own schedule lacks."""
+        self._may_have_been_changed = False
 
     # Starting and ending.
 
@@ -111,6 +115,7 @@ class Training(TrainerCallback):
     def find_start(self, by_step_count: Start, epochs: int) -> Start:
         self._start, self.has_begun = by_step_count, False
         if self.resume is not None:
+            self.resume.find_best()
             self._start = self.resume.find_start(self.batches, by_step_count, epochs)
         self._trainer.pop_callback(self)
         self._trainer.add_callback(self)  # Last, to put back what the others change as they start.
@@ -120,6 +125,9 @@ class Training(TrainerCallback):
         self._last_step = step = self._trainer.state.global_step
         if self.resume is not None:
             self.resume.put_back()
+        if self._folder is not None:
+            self._folder.note_first_step(step)
+            warn_of_own_generators(self._trainer)
         self.checkpointer.note_model()
         view = RunView(self._group, step if self.resume else None, self._fingerprints, self.checkpointer.wait_together)
         self._observer.note_entered(view)
@@ -146,6 +154,7 @@ class Training(TrainerCallback):
         self._moment = moment = Moment.EPOCH_END if step == self._last_step else Moment.ITEM_END
         self._last_step, self._has_saved_here = step, False
         yield
+        self._accept_changes()
         is_wanted = self._observer.before_save_point(self._progress(), moment)
         is_due, received, has_failed = self._group.maximum(
             is_wanted, self._signals.received or 0, self.checkpointer.has_failed()
@@ -153,10 +162,11 @@ class Training(TrainerCallback):
         if has_failed:
             self.checkpointer.wait_together()
         if (is_due or received) and not self._has_saved_here:
-            best = trainer.state.best_model_checkpoint
+            self._is_extra_save = True
             private.save_checkpoint(trainer, self._trial)
             trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
-            trainer.state.best_model_checkpoint = best
+            self._is_extra_save = False
+            self._accept_changes()
         if received:
             self.checkpointer.wait_together()
             self._signals.note_saved()
@@ -174,7 +184,7 @@ class Training(TrainerCallback):
         folder, name = private.output_folder(trainer, self._trial), f"checkpoint-{state.global_step}"
         if self._trial is None:
             trainer.store_flos()
-        if state.best_global_step == state.global_step:
+        if state.best_global_step == state.global_step and not self._is_extra_save:
             state.best_model_checkpoint = os.path.join(folder, name)
         _note_callback_states(trainer)
         self.checkpointer.save(name, self._place)
@@ -182,8 +192,18 @@ class Training(TrainerCallback):
         may_be_read = any(map(private.may_read_checkpoints, trainer.callback_handler.callbacks))
         if self._group.maximum(is_read_at_once or may_be_read or trainer.args.push_to_hub)[0]:
             self.checkpointer.wait_together()
+            self._may_have_been_changed = True
         if trainer.args.push_to_hub:
             private.push(trainer, os.path.join(folder, name))
+
+    def is_own(self, checkpoint: str) -> bool:
+        folder = private.output_folder(self._trainer, self._trial)
+        return LocalPath(checkpoint).parent.canonical() == LocalPath(str(folder)).canonical()
+
+    def _accept_changes(self) -> None:
+        if self._may_have_been_changed and self._folder is not None:
+            self._folder.accept_changes()
+        self._may_have_been_changed = False
 
     def _place(self) -> Place:
         trainer, control = self._trainer, self._trainer.control
