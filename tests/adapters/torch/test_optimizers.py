@@ -105,6 +105,7 @@ def with_scheduler(name):
     return make
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*does not know.*builtins.getattr")  # An older SWALR pickles a method.
 @pytest.mark.parametrize(("saved_after", "target_after"), [(3, 0), (0, 2)])
 @pytest.mark.parametrize("name", [*classes_in(lr_scheduler, lr_scheduler.LRScheduler), "SWALR"])
 def test_every_scheduler_of_pytorchs(name, saved_after, target_after):
@@ -343,6 +344,18 @@ def test_a_slot_that_is_an_object_is_never_handed_back_as_a_dict():
     saved, fresh = (with_optimizer(OwnSlots)(seed) for seed in (0, 1))
     saved["optimizer"].state[saved["model"][0].bias]["projector"] = nn.Linear(2, 2)
     assert_refused(fresh, our_file(saved), "projector +an object that a restore cannot make")
+
+
+def test_one_of_a_registered_class_comes_back():
+    class Projector:
+        def __init__(self, basis):
+            self.basis = basis
+
+    sk.register(Projector, name="tests.projector", to_state=lambda projector: projector.basis, from_state=Projector)
+    saved, fresh = (with_optimizer(OwnSlots)(seed) for seed in (0, 1))
+    saved["optimizer"].state[saved["model"][0].bias]["projector"] = Projector(torch.eye(2))
+    sk.restore(fresh, our_file(saved))
+    assert torch.equal(fresh["optimizer"].state[fresh["model"][0].bias]["projector"].basis, torch.eye(2))
 
 
 class OwnSlots(torch.optim.Optimizer):
