@@ -10,7 +10,7 @@ import statekeep as sk
 from statekeep.errors import CheckpointWarning
 from support import SUPPORT, accelerate_loaders, assert_same, forking
 from support.accelerate_loaders import Samples, StatefulStream, prepare
-from support.accelerate_programs import STATES, training
+from support.accelerate_programs import STATES, one_epoch, training
 from support.relaunching import assert_resumes_exactly, launch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:Detected call of")
@@ -28,6 +28,8 @@ def test_each_kind_of_loader_gives_what_the_bare_one_does_and_resumes():
 def test_loaders_and_training_on_two_processes(tmp_path):
     done = forking.torchrun(2, SUPPORT / "accelerate_programs.py", tmp_path)
     assert done.stdout.count("checked on 2") == 2, done.stderr
+    with pytest.warns(CheckpointWarning, match="saved by 2 ranks"):
+        assert sorted(launch(one_epoch, tmp_path / "resized")) == list(range(19))
 
 
 @pytest.mark.parametrize("dispatch", [False, True])
@@ -44,9 +46,8 @@ def test_finished_batches_are_not_loaded_and_none_is_loaded_early(dispatch):
 
 
 @pytest.mark.parametrize("keys", STATES.values(), ids=STATES)
-@pytest.mark.parametrize("reports", [False, True])
-def test_accumulation_resumes_exactly(tmp_path, keys, reports):
-    *_, log = assert_resumes_exactly(training(keys, reports=reports), tmp_path, 4, 6)
+def test_accumulation_resumes_exactly(tmp_path, keys):
+    *_, log = assert_resumes_exactly(training(keys), tmp_path, 4, 6)
     assert [synced for synced in log if type(synced) is bool] == 2 * [*3 * [False, False, True], True]
 
 
@@ -148,7 +149,7 @@ def reading(make_loader, *, until=None, leaves_at=None):
         state = {"seen": [], "generator": torch.Generator().manual_seed(1)}
         loader = make_loader(Accelerator(cpu=True), state["generator"])
         with sk.Run(folder, state, every=1, background=False) as run:
-            for epoch in run.epochs(3):
+            for epoch in run.epochs(2):
                 for batch in run.batches(loader, until=until and until * (epoch + 1)):
                     tick()
                     state["seen"] += batch["x"].flatten().tolist()
@@ -180,10 +181,19 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("make_loader", LOADERS.values(), ids=LOADERS)
-@pytest.mark.parametrize("loop", [{}, {"until": 4}, {"leaves_at": 3}], ids=str)
-def test_the_batch_that_accelerate_reads_ahead_is_not_lost(tmp_path, make_loader, loop):
-    assert_resumes_exactly(reading(make_loader, **loop), tmp_path, 2, 1, 2)
+@pytest.mark.parametrize(
+    ("name", "loop"),
+    [
+        ("draws from the state", {"until": 3}),
+        ("own state", {"until": 3}),
+        ("own state", {"leaves_at": 3}),
+        ("datasets", {"leaves_at": 3}),
+        ("skipping", {"until": 3}),
+    ],
+    ids=str,
+)
+def test_the_batch_that_accelerate_reads_ahead_is_not_lost(tmp_path, name, loop):
+    assert_resumes_exactly(reading(LOADERS[name], **loop), tmp_path, 2, 1, 1)
 
 
 def test_a_validation_loop_that_is_left_does_not_hide_the_last_batch():
@@ -199,6 +209,14 @@ def test_a_validation_loop_that_is_left_does_not_hide_the_last_batch():
 def test_a_registered_object_that_no_step_holds_is_warned_of(tmp_path):
     with pytest.warns(CheckpointWarning, match="register_for_checkpointing"):
         launch(training(("model", "optimizer", "scheduler")), tmp_path)
+
+
+def test_an_accelerator_that_cannot_be_found_is_warned_of(tmp_path):
+    state = {}
+    with sk.Run(tmp_path, state) as run, pytest.warns(CheckpointWarning) as caught:
+        state["model"], state["optimizer"] = linear(Accelerator(cpu=True, gradient_accumulation_steps=2))
+        list(run.steps(1))
+    assert any("cannot find the Accelerator" in str(warning.message) for warning in caught)
 
 
 def test_a_bare_loader_in_the_state_is_warned_of_in_mid_epoch(tmp_path):

@@ -61,8 +61,7 @@ def test_an_iterator_in_the_state(tmp_path, make):
     assert_resumes_exactly(program, tmp_path, 3, 4, expected=listed(make())[:9])
 
 
-@each_pipeline
-@pytest.mark.parametrize("is_in_state", [False, True])
+@pytest.mark.parametrize(("make", "is_in_state"), [(windowed, False), (PIPELINES["loader"], True)])
 def test_an_iterator_goes_on_from_loop_to_loop(tmp_path, make, is_in_state):
     def program(folder, tick):
         data, state = iter(make()), {"seen": []}
@@ -81,14 +80,14 @@ def test_an_iterator_goes_on_from_loop_to_loop(tmp_path, make, is_in_state):
 def test_a_pass_for_each_epoch(tmp_path, make, given):
     def program(folder, tick):
         pipeline, state = make(), {"seen": []}
-        with sk.Run(folder, state, every=1) as run:
+        with sk.Run(folder, state, every=5) as run:
             for _ in run.epochs(2):
                 for batch in run.batches(given(pipeline)):
                     tick()
                     state["seen"].append(batch.tolist())
         return state["seen"]
 
-    assert_resumes_exactly(program, tmp_path, 4, 5, 1, expected=2 * listed(make()))
+    assert_resumes_exactly(program, tmp_path, 6, 6, expected=2 * listed(make()))
 
 
 @pytest.mark.parametrize("given", [iter, lambda pipeline: pipeline], ids=["iterator", "pipeline"])

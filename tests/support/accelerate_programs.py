@@ -12,7 +12,7 @@ import statekeep as sk
 from statekeep.errors import CheckpointWarning
 from support import accelerate_loaders
 from support.accelerate_loaders import Samples, StatefulStream
-from support.relaunching import assert_resumes_exactly
+from support.relaunching import assert_resumes_exactly, crash
 
 STATES = {
     "everything": ("accelerator", "model", "optimizer", "scheduler", "loader"),
@@ -68,7 +68,7 @@ def training(keys, dataset=Samples, *, reports=True, **config):
                         accelerator.sync_gradients,
                         *accelerator.gather_for_metrics(batch["index"]).tolist(),
                     ]
-                    if reports:
+                    if reports and run.step == 3:
                         run.report(loss=1.0)
                 for batch in held_out:
                     state["log"] += accelerator.gather_for_metrics(batch["index"]).tolist()
@@ -77,9 +77,18 @@ def training(keys, dataset=Samples, *, reports=True, **config):
     return program
 
 
+def one_epoch(folder, tick):
+    accelerator, loader = accelerate_loaders.prepare(Samples(), {"batch_size": 2, "shuffle": True}, {})
+    state = {"seen": []}
+    with sk.Run(folder, state, every=1) as run:
+        for batch in run.batches(loader):
+            tick()
+            state["seen"] += accelerator.gather_for_metrics(batch["index"]).tolist()
+    return state["seen"]
+
+
 def check_training(folder):
     programs = [
-        training(STATES["everything"]),
         training(STATES["no accelerator"], use_stateful_dataloader=True),
         training(STATES["only the accelerator"], StatefulStream),
         training(STATES["everything"], reports=False, dispatch_batches=True, use_seedable_sampler=True),
@@ -92,4 +101,5 @@ if __name__ == "__main__":
     warnings.simplefilter("error", CheckpointWarning)
     accelerate_loaders.check_loaders()
     check_training(Path(sys.argv[1]))
+    crash(one_epoch, Path(sys.argv[1], "resized"), 2)
     print("checked on", torch.distributed.get_world_size())

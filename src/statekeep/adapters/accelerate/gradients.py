@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
 
 from statekeep.adapters.accelerate import private
 from statekeep.adapters.accelerate.accelerator import among
@@ -63,6 +64,12 @@ class AcceleratedGradients(TorchGradients):
                 "Several Accelerators have prepared what the state holds, so the run cannot tell whose accumulation "
                 "and scaler to save. Put those that train in the state."
             )
+        is_known = self._left_out or any(isinstance(each, Accelerator) for each in self._in_state)
+        if not is_known and any(map(_needs_its_accelerator, self._in_state)):
+            self._warn_once(
+                "The run cannot find the Accelerator that prepared this optimizer, so it saves neither the place in "
+                "the accumulation nor the scaler. Put the Accelerator in the state."
+            )
         registered = [each for accelerator in self._left_out for each in _members(accelerator, "registered")]
         if registered and not all(map(among(self._in_state), registered)):
             self._warn_once(
@@ -86,6 +93,10 @@ class AcceleratedGradients(TorchGradients):
 def _members(accelerator: Any, kind: str | None = None) -> list[Any]:
     members = private.members(accelerator)
     return members[kind] if kind else [member for of_a_kind in members.values() for member in of_a_kind]
+
+
+def _needs_its_accelerator(value: Any) -> bool:
+    return isinstance(value, AcceleratedOptimizer) and (value.gradient_state.num_steps > 1 or value.scaler is not None)
 
 
 def _loses_its_place(loader: Any) -> bool:

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from accelerate import PartialState, utils
 from accelerate.data_loader import (
     DataLoaderAdapter,
@@ -14,7 +13,14 @@ from accelerate.data_loader import (
     IterableDatasetShard,
     SeedableRandomSampler,
 )
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 
 from statekeep.adapters.accelerate import private
 from statekeep.adapters.accelerate.delivery import Delivery, Dispatch
@@ -22,8 +28,17 @@ from statekeep.adapters.accelerate.finding import accelerators_of
 from statekeep.adapters.generators import Seeds
 from statekeep.adapters.loaders import Loader, Pass, SeekableLoader, scratch_copy
 from statekeep.adapters.torch.generators import draw_seed
-from statekeep.adapters.torch.loader import AnyDataLoader, Batches, BatchRequest, BatchRequests, MapStyle, samplers_of
+from statekeep.adapters.torch.loader import (
+    AnyDataLoader,
+    Batches,
+    BatchRequest,
+    BatchRequests,
+    MapStyle,
+    has_generator,
+    samplers_of,
+)
 
+_RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _STREAM_OPTIONS = (
     *("collate_fn", "pin_memory", "timeout"),
     *("num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor"),
@@ -168,6 +183,10 @@ class _Requests(BatchRequests):
         self._group_size = group_size
         self.last_group: int | None = None
 
+    def _with_generators(self, samplers: list[Any]) -> Iterable[tuple[int, Any]]:
+        """Accelerate adds samplers and a generator on several ranks only. The order is not to depend on that."""
+        return enumerate(each for each in samplers if has_generator(each) or isinstance(each, _RANDOM_SAMPLERS))
+
     def _order(self, seeds: Seeds, epoch: int) -> Iterator[Any]:
         self.last_group = None
         groups = _groups(super()._order(seeds, epoch), self._group_size, drops_last=private.drops_last(self._loader))
@@ -256,9 +275,8 @@ class _StatefulMapStyle(_Stream):
     def stream(self) -> Iterable[Any]:
         """A trial shares the samplers, and may have taken them to the next epoch."""
         self.set_epoch(self.source.iteration)
-        for sampler in self.samplers():
-            if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
-                generator.manual_seed(draw_seed())
+        for sampler in filter(has_generator, self.samplers()):
+            sampler.generator.manual_seed(draw_seed())
         return super().stream()
 
 

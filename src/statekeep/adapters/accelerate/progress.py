@@ -9,6 +9,7 @@ from accelerate.data_loader import DataLoaderAdapter
 from statekeep.adapters.accelerate import private
 from statekeep.adapters.accelerate.loaders import all_samplers, seedable_samplers
 from statekeep.adapters.protocols import PerRankStateful
+from statekeep.adapters.torch.loader import has_generator
 
 _COUNT_AT_FIRST_LOAD: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 """How many loaders an `Accelerator` had prepared by then."""
@@ -59,7 +60,7 @@ class LoaderProgress(PerRankStateful):
         """On several ranks, Accelerate gives a sampler one. A seedable sampler's starts anew with each pass."""
         seedable = seedable_samplers(self._loader)
         owners = [self._loader, *(sampler for sampler in all_samplers(self._loader) if sampler not in seedable)]
-        return [own for owner in owners if isinstance(own := getattr(owner, "generator", None), torch.Generator)]
+        return [owner.generator for owner in owners if has_generator(owner)]
 
 
 class Progress(PerRankStateful):

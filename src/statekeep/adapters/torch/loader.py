@@ -43,6 +43,10 @@ def _tensors(samplers: list[Any]) -> dict[str, torch.Tensor]:
     }
 
 
+def has_generator(owner: Any) -> bool:
+    return isinstance(getattr(owner, "generator", None), torch.Generator)
+
+
 def _torch_seed(seeds: Seeds) -> int:
     return seeds.numbers[GlobalTorchGenerator.seed_index]
 
@@ -199,19 +203,23 @@ class BatchRequests:
         for number, indices in itertools.islice(enumerate(self._order(seeds, epoch)), first_batch, None):
             yield BatchRequest(seeds, (rank, epoch, number), indices)
 
+    def _with_generators(self, samplers: list[Any]) -> Iterable[tuple[int, Any]]:
+        """The samplers that get a generator for the pass, each with a number for its seed."""
+        return [pair for pair in enumerate(samplers) if has_generator(pair[1])]
+
     def _order(self, seeds: Seeds, epoch: int) -> Iterator[Any]:
         """The epoch's index lists. They are drawn in chunks, since a sampler may be endless."""
         loader, order = self._loader, None
         samplers = self._find_samplers(loader)
         # A sampler's own generator may serve the program elsewhere too, so it is swapped out and not reseeded.
+        seed = functools.partial(derive_seed, _torch_seed(seeds), Use.SAMPLING, epoch)
         generators = [
             (
                 sampler,
                 "generator",
-                torch.Generator(own.device).manual_seed(derive_seed(_torch_seed(seeds), Use.SAMPLING, epoch, number)),
+                torch.Generator(getattr(sampler.generator, "device", "cpu")).manual_seed(seed(number)),
             )
-            for number, sampler in enumerate(samplers)
-            if isinstance(own := getattr(sampler, "generator", None), torch.Generator)
+            for number, sampler in self._with_generators(samplers)
         ]
         earlier = [
             (samplers[int(name.split()[0])], name.split()[1], old) for name, old in self.changed_tensors().items()
