@@ -29,7 +29,6 @@ def advised(message):
     [
         ("backbone.w", {"include": "enc.*", "rename": {r"^enc\.": "backbon."}}, "backbon.w +in the file"),
         ("enc.w", {"include": "enc.*", "rename": {r"^enc\.b": "b"}}, "b +in the file"),
-        ("enc.w", {"exclude": "head.*", "rename": {r"^enc\.b": "head.w"}}, "head.w +in the file"),
         ("net.w net.b net.g", {"include": "enc.*", "rename": {r"^enc\.": "net."}}, "net.g +missing"),
     ],
 )

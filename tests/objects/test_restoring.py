@@ -234,3 +234,10 @@ def test_no_key_is_dropped_for_its_name(key, format, tmp_path):
     assert list(sk.diff(tmp_path / "first", tmp_path / "without").removed) == [key]
     with pytest.raises(sk.MismatchError, match="in the file, not in the target"):
         sk.restore({"a": np.zeros(1)}, tmp_path / "first")
+
+
+def test_exclude_may_name_an_unwanted_entry_by_the_name_that_rename_gives_it(path):
+    sk.save({"old.a": np.ones(1), "old.b": np.ones(1)}, path)
+    target = {"new.a": np.zeros(1)}
+    sk.restore(target, path, rename={"^old": "new"}, exclude="new.b")
+    assert target["new.a"] == 1

@@ -50,11 +50,8 @@ class NameIndex:
         return self._is_listed(name) or (bool(self._name_filter) and self._is_filtered(name))
 
     def may_stay_unused(self, name: str) -> bool:
-        """For an entry that the snapshot has. The filter chose it, and is not asked again under a name from `rename`.
-
-        The filter may have seen it with a wrapper's prefix, such as `module.`, which users need not write.
-        """
-        return self._is_listed(name) or (not self._origin.is_renamed_by_user and self._name_filter.excludes(name))
+        """For an entry that the snapshot has. `include` chose it, and is not asked again under its new name."""
+        return self._is_listed(name) or self._name_filter.excludes(name)
 
     def _is_filtered(self, name: str) -> bool:
         """`exclude` may also name a place that only the target has."""
