@@ -194,3 +194,14 @@ def test_an_adapter_from_before_the_experts_were_fused(tmp_path):
     safetensors.torch.save_file(tensors, tmp_path / "adapter_model.safetensors")
     sk.restore(fresh := make(peft.PeftConfig.from_pretrained(tmp_path), **options), tmp_path)
     assert_same(state_of(fresh), state_of(peft.PeftModel.from_pretrained(base(**options), tmp_path)))
+
+
+def test_the_advice_to_use_the_saved_config_gives_a_model_that_trains(tmp_path):
+    (saved := make(lora(lora_alpha=32))).save_pretrained(tmp_path)
+    with pytest.raises(sk.MismatchError, match="PeftConfig.from_pretrained.*inference_mode=False"):
+        sk.restore(make(), tmp_path)
+    config = peft.PeftConfig.from_pretrained(tmp_path)
+    config.inference_mode = False
+    sk.restore(target := make(config), tmp_path)
+    assert target.get_nb_trainable_parameters() == saved.get_nb_trainable_parameters()
+    assert_same(output(target), output(saved))

@@ -90,3 +90,56 @@ def test_a_metric_in_the_model_keeps_its_running_values(tmp_path):
     sk.restore(sk.trainable(fresh), tmp_path / "model.safetensors")
     sk.trainable(other).load_state_dict(sk.trainable(model).state_dict())
     assert_same([fresh["mean"].compute(), other["mean"].compute()], [torch.tensor(2.5)] * 2)
+
+
+def adalora():
+    config = peft.AdaLoraConfig(total_step=9, tinit=1, tfinal=3, init_r=6, target_r=2, target_modules=["0", "1"])
+    return peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)), config)
+
+
+def allocate(model, optimizer, step):
+    model(torch.randn(4, 8)).square().mean().backward()
+    optimizer.step()
+    model.base_model.update_and_allocate(step)
+    optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("wrap", [sk.trainable, lambda model: model])
+def test_adalora_resumes_exactly_in_each_phase(wrap, tmp_path):
+    def program(folder, tick):
+        model = adalora()
+        optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 0.01)
+        with sk.Run(folder, {"model": wrap(model), "optimizer": optimizer}, every=1) as run:
+            for step in run.steps(9):
+                tick()
+                allocate(model, optimizer, step)
+        return model.state_dict(), model.peft_config["default"].rank_pattern
+
+    assert_resumes_exactly(program, tmp_path, 1, 3, 2, 2)
+
+
+def test_adaloras_scores_stay_out_of_its_state_dict_and_are_missed_by_name(path, tmp_path):
+    saved, target = adalora(), adalora()
+    for step in range(3):
+        allocate(saved, torch.optim.SGD(saved.parameters(), 0.1), step)
+    sk.save(saved, path)
+    assert sk.load(path).keys() == saved.state_dict().keys()
+    sk.restore(target, path)
+    assert_same(target.base_model.rankallocator.exp_avg_unc, saved.base_model.rankallocator.exp_avg_unc)
+    sk.save(saved.state_dict(), path)
+    with pytest.warns(sk.CheckpointWarning, match="AdaLoRA's rank allocator in base_model"):
+        sk.restore(target, path)
+
+
+def test_a_step_restores_into_the_model_itself_and_warns_for_its_bare_base(path):
+    def base():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(2, 2))
+
+    saved, target = (peft.get_peft_model(base(), peft.LoraConfig(target_modules=["0"])) for _ in range(2))
+    torch.nn.init.normal_(saved.base_model.model[0].lora_B["default"].weight)
+    sk.save({"model": sk.trainable(saved)}, path)
+    sk.restore(target, path, root="model", strict=False)
+    assert_same(target.merge_and_unload().state_dict(), saved.merge_and_unload().state_dict())
+    with pytest.warns(sk.CheckpointWarning, match="put nothing into the target"):
+        sk.restore(base(), path, root="model", strict=False)

@@ -53,8 +53,16 @@ def test_a_strict_restore_of_nothing_is_an_error(options, path):
 def test_so_is_one_from_a_save_that_left_it_all_out(path):
     sk.save({"net": arrays("w")}, path, exclude="net")
     assert "was saved without all that the target holds" in error_of(sk.restore, {"net": arrays("w")}, path)
-    assert sk.restore({"net": arrays("w")}, path, strict=False).restored == []
+    with pytest.warns(sk.CheckpointWarning, match=r"(?s)put nothing into the target.*net/w +left out"):
+        assert sk.restore({"net": arrays("w")}, path, strict=False).restored == []
     assert sk.restore({}, path).restored == []
+
+
+def test_a_lenient_restore_of_nothing_warns(path):
+    sk.save({"net": arrays("w", 1.0)}, path)
+    with pytest.warns(sk.CheckpointWarning, match=r'(?s)put nothing into the target.*root="net"'):
+        sk.restore(arrays("w"), path, strict=False)
+    assert sk.restore({}, path, strict=False).restored == []
 
 
 @pytest.mark.parametrize(

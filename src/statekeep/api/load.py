@@ -7,7 +7,7 @@ from statekeep.api import options, pretrained
 from statekeep.api.reading import Selection, read_with, restore_together
 from statekeep.distributed.group import Group
 from statekeep.errors import MismatchError
-from statekeep.objects import apply
+from statekeep.objects import apply, hints
 from statekeep.objects.build import Builder
 from statekeep.objects.match import Match, match
 from statekeep.objects.report import RestoreReport
@@ -111,6 +111,7 @@ def restore(
         target: A model, an optimizer or an array, or any nesting of them and of plain values in containers.
         source: A path, a URL or a binary file object. A run's folder means its latest step.
         strict: Whether every entry must fit. If not, what fits is restored, and the report lists the rest.
+            If nothing fits, there is a warning.
         root: The name of one subtree of the checkpoint, which becomes the whole. It is applied first.
         include: Restore only the entries whose names match this shell glob, or one of these.
         exclude: Leave out the entries whose names match this shell glob, or one of these.
@@ -165,6 +166,9 @@ def _restore(
             if not matched.findings.restored and (advice := pretrained.advice(stored, selection)):
                 raise MismatchError(f"{error}\n{advice}") from None
             raise
+        found = matched.findings
+        if not found.restored and (found.missing or found.mismatched or found.left_out):
+            found.warnings.append(hints.warning_of_nothing_restored(matched))
         selection.name_filter.warn_of_unused()
         return matched
 

@@ -54,6 +54,14 @@ def explain_nothing_restored(match: Match) -> str:
     )
 
 
+def warning_of_nothing_restored(match: Match) -> str:
+    """For a restore that is not strict. The text follows the file's name."""
+    found = match.findings
+    rows = _rows(found) or listing([(name or "the target", "left out") for name in found.left_out], 8)
+    way_out = _by_other_names(match) or "Check root and the filters, and that the target is built as the saved one was."
+    return f"put nothing into the target.\n{rows}\n{way_out}"
+
+
 def _stored_shapes(match: Match) -> advice.Shapes:
     return {name: leaf.shape for name, leaf in trees.leaves(match.snapshot.tree).items() if type(leaf) is Array}
 

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -59,12 +59,21 @@ def match(
     return found
 
 
-def _match_as_named(target: object, snapshot: Snapshot, name_filter: NameFilter, copy: bool, leeway: Leeway) -> Match:
+def _match_as_named(
+    target: object,
+    snapshot: Snapshot,
+    name_filter: NameFilter,
+    copy: bool,
+    leeway: Leeway,
+    untied: Set[str] = frozenset(),
+) -> Match:
     ledger = Ledger(snapshot, name_filter, leeway)
-    arrays = ArrayMatcher(ledger)
+    arrays = ArrayMatcher(ledger, untied)
     walk = _Walk(ledger, arrays)
     ledger.visit = lambda item, name: walk.visit(item, name, _Mode(in_reported_state=True, takes_extra_entries=True))
     update = walk.visit(target, None, _Mode(copy=copy))
+    if not untied and (names := arrays.names_to_untie()):
+        return _match_as_named(target, snapshot, name_filter, copy, leeway, names)
     for custom in walk.custom_matches:
         custom.match()
     arrays.note_missing()
@@ -82,6 +91,8 @@ class _Mode(NamedTuple):
     takes_extra_entries: bool = False
     """Entries that only the file has are handed over too."""
     is_in_model: bool = False
+    may_untie: bool = False
+    """A tie here does not bind: `load_state_dict` can be handed two arrays where the object has one."""
 
     @property
     def may_change_containers(self) -> bool:
@@ -106,7 +117,14 @@ class _Walk:
             if (array_type := adapters.array_type(value)) is not None:
                 if mode.takes_extra_entries and 0 in getattr(value, "shape", ()):  # An empty array that grows.
                     return self._take_whole(value, name, mode)
-                return self._arrays.match(array_type, value, name or "", copy=mode.copy, is_in_model=mode.is_in_model)
+                return self._arrays.match(
+                    array_type,
+                    value,
+                    name or "",
+                    copy=mode.copy,
+                    is_in_model=mode.is_in_model,
+                    may_untie=mode.may_untie,
+                )
             if adapters.as_plain(value) is not NOT_PLAIN:
                 return self._plain(value, name, mode)
             if (live := adapters.as_branch(value)) is None:
@@ -200,8 +218,13 @@ class _Walk:
         inner = mode
         if live.role.reports_its_state:
             inner = _Mode(
-                in_reported_state=True, takes_extra_entries=live.role is Role.STATEFUL, is_in_model=live.has_fixed_keys
+                in_reported_state=True,
+                takes_extra_entries=live.role is Role.STATEFUL,
+                is_in_model=live.has_fixed_keys,
+                may_untie=not live.has_fixed_keys and hasattr(live.owner, "load_state_dict"),
             )
+        if inner.may_untie and "_metadata" in live.attrs:  # A model's state dict, which the object passes on.
+            inner = inner._replace(may_untie=False)
         stored = self._stored.branches.get(name)
         keys = self._keys_after_reshaping(live, stored, name) if stored and self._ledger.leeway.names else None
         if keys is not None:

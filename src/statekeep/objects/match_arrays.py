@@ -1,7 +1,7 @@
 """Match the target's arrays with the file's: shapes, dtypes and ties."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,21 +18,33 @@ _ABSENT: Node = object()
 _MOST_TO_CONVERT = 64 << 20
 
 
-class _Matched(NamedTuple):
+class _Place(NamedTuple):
     name: str
     stored: Node
+    may_untie: bool
+
+
+class _Matched(NamedTuple):
+    place: _Place
+    stored: Node
+    """As it is read, after any conversion."""
     value: object
     update: Update | None
 
 
 class ArrayMatcher:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, untied: Set[str]) -> None:
+        """`untied` is what `names_to_untie` gave for an earlier match. Those are tied as in the file, in new arrays."""
+        self._ledger, self._untied = ledger, untied
+        self._tied: dict[Hashable, list[_Place]] = {}
+        """By identity, the places of each array that the file has under several of its names."""
         self._matched: dict[Hashable, _Matched] = {}
         """By identity, each live array under the first of its names that the file has."""
         self._not_in_file: list[tuple[Hashable, str]] = []
 
-    def match(self, array_type: ArrayType, value: Any, name: str, *, copy: bool, is_in_model: bool) -> Update | None:
+    def match(
+        self, array_type: ArrayType, value: Any, name: str, *, copy: bool, is_in_model: bool, may_untie: bool
+    ) -> Update | None:
         ledger, identity = self._ledger, array_type.identity(value)
         ledger.note_array(name, value, identity)
         stored = ledger.stored.leaves.get(name, _ABSENT)
@@ -44,12 +56,18 @@ class ArrayMatcher:
             is_replaced = copy or not array_type.fills_in_place(value)
             return Update(lambda: self._result(identity, value), False) if is_replaced else None
 
+        place = _Place(name, stored, may_untie)
+        if name in self._untied:
+            identity, copy = (identity, id(stored)), True
         if (tied := self._matched.get(identity)) is not None:
+            self._tied.setdefault(identity, [tied.place]).append(place)
             if _same_entry(tied.stored, stored):
                 ledger.findings.restored += ledger.mark_used(name)
                 return tied.update
             if not copy and array_type.fills_in_place(value):
-                ledger.note_mismatch(name, f"tied to {tied.name} in the target, and different from it in the file")
+                ledger.note_mismatch(
+                    name, f"tied to {tied.place.name} in the target, and different from it in the file"
+                )
                 return None
 
         update: Update | None
@@ -66,7 +84,7 @@ class ArrayMatcher:
         except DoesNotFit as reason:
             ledger.note_mismatch(name, str(reason))
             return None
-        self._matched.setdefault(identity, _Matched(name, stored, value, update))
+        self._matched.setdefault(identity, _Matched(place, stored, value, update))
         return update
 
     def _converted(self, name: str, stored: Node, wanted: Array, *, is_in_model: bool) -> Array:
@@ -75,6 +93,18 @@ class ArrayMatcher:
                 self._ledger.findings.cast.append(name)
             stored = same
         return _fitted(stored, wanted, exact_types=self._ledger.exact_types)
+
+    def names_to_untie(self) -> set[str]:
+        """The places that may be untied, of the arrays that the file does not have tied."""
+        broken = (places for places in self._tied.values() if self._are_apart_in_file(places))
+        return {place.name for places in broken for place in places if place.may_untie}
+
+    def _are_apart_in_file(self, places: list[_Place]) -> bool:
+        """Two equal arrays that were saved apart may each be changed in place later."""
+        loose = {id(place.stored) for place in places if place.may_untie}
+        if len(loose) > 1 and self._ledger.exact_types:
+            return True
+        return bool(loose) and not all(_same_entry(places[0].stored, place.stored) for place in places[1:])
 
     def note_missing(self) -> None:
         """Called after the walk, since a tied array needs only one of its names in the file."""

@@ -286,14 +286,15 @@ def test_a_large_model_is_read_in_place_where_its_hook_only_copies(path):
     seen = []
 
     def add_own_weight(model, state, _):
-        seen.append(state["0.weight"] is model[0].weight)
+        seen.append(state["0.weight"])
         state["1.weight"] = state["1.weight"] + model[1].weight
 
     sk.save(saved := pair(2100), path)
     target = hooked(pair(2100), add_own_weight)
     expected = saved[1].weight + target[1].weight
     sk.restore(target, path)
-    assert seen[-1] and torch.equal(target[0].weight, saved[0].weight) and torch.equal(target[1].weight, expected)
+    assert seen[-1].data_ptr() == target[0].weight.data_ptr()
+    assert torch.equal(target[0].weight, saved[0].weight) and torch.equal(target[1].weight, expected)
 
 
 @pytest.mark.parametrize("make", [lambda: hooked(nn.Linear(1, 2), resize), lambda: nn.LazyLinear(2)])
@@ -311,3 +312,12 @@ def test_the_optimizer_follows_a_parameter_that_gets_its_shape_from_the_file(mak
     sk.save(saved, path)
     sk.restore(target := with_optimizer(make()), path)
     assert_same(step(target), step(saved))
+
+
+@pytest.mark.parametrize("size", [4, 3000])  # The larger is rehearsed.
+def test_a_hook_may_edit_an_entry_in_place(size, tmp_path):
+    def edit(_, state, prefix):
+        state[prefix + "weight"][0].zero_()
+        state[prefix + "weight"].clamp_(-0.01, 0.01)
+
+    assert_as_pytorch(lambda: nn.Linear(size, size), lambda: hooked(nn.Linear(size, size), edit), tmp_path)

@@ -272,3 +272,55 @@ def test_like_copies_a_model_and_its_optimizer_together(path):
     assert_same(made.state_dict(), model.state_dict())
     assert_same(template.state_dict(), net(1).state_dict())
     assert_same(made_optimizer.state[made[0].weight], optimizer.state[model[0].weight])
+
+
+def test_a_scheduler_whose_tensors_are_tied_only_at_first_restores_as_in_pytorch(path):
+    def make():
+        schedulers, model = torch.optim.lr_scheduler, net()
+        optimizer = torch.optim.AdamW(model.parameters(), torch.tensor(0.01))
+        parts = [schedulers.LinearLR(optimizer, total_iters=3), schedulers.CosineAnnealingLR(optimizer, 9)]
+        return [model, optimizer, schedulers.SequentialLR(optimizer, parts, [3])]
+
+    def train(model, optimizer, scheduler):
+        for _ in range(5):
+            optimizer.zero_grad()
+            model(torch.eye(4)).square().sum().backward()
+            optimizer.step()
+            scheduler.step()
+        return model.state_dict(), scheduler.state_dict()
+
+    train(*(saved := make()))
+    sk.save(saved, path)
+    sk.restore(target := make(), path)
+    for new, old in zip(control := make(), saved, strict=True):
+        new.load_state_dict(copy.deepcopy(old.state_dict()))
+    assert_same(train(*target), train(*control))
+
+
+class Tracker:
+    def __init__(self, **state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+@pytest.mark.parametrize("last", [1.0, 2.0])
+def test_a_stateful_object_gets_the_ties_of_the_file_and_leaves_a_shared_tensor_to_its_owner(last, path):
+    best = torch.tensor(1.0)
+    sk.save([Tracker(best=best, first=best, last=torch.tensor(last)), torch.tensor(3.0)], path)
+    shared = torch.tensor(0.0)
+    sk.restore([tracker := Tracker(best=shared, first=shared, last=shared), shared], path)
+    assert (tracker.state, shared) == ({"best": 1, "first": 1, "last": last}, 3)
+    assert tracker.state["best"] is tracker.state["first"] is not tracker.state["last"]
+
+
+def test_tied_weights_bind_in_a_state_dict_that_an_object_passes_on(path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    sk.save(Tracker(model=model.state_dict()), path)
+    model[1].weight = model[0].weight
+    with pytest.raises(sk.MismatchError, match="tied to model/0.weight"):
+        sk.restore(Tracker(model=model.state_dict()), path)

@@ -111,7 +111,8 @@ def _objection(model: Any, adapter: str, saved: Saved, *, is_upgraded: bool = Fa
     if rows := adapter_config.differences(saved.adapter_config, config, ignoring=derived):
         return (
             f"{start}, whose settings differ:\n{listing(rows)}\n"
-            "Make the target's adapter from the saved config, which peft.PeftConfig.from_pretrained reads."
+            "Make the target's adapter from the saved config, which peft.PeftConfig.from_pretrained reads. "
+            "To train it, set that config's inference_mode=False first."
         )
     return None
 

@@ -42,6 +42,8 @@ class Plan:
     """The model's entries that are not to be matched."""
     withheld: set[str] = dataclasses.field(default_factory=set)
     """The model's entries that `load_state_dict` must not find."""
+    hooked: set[str] = dataclasses.field(default_factory=set)
+    """Those that a host's own code is given, and may edit in place."""
     to_allocate: set[str] = dataclasses.field(default_factory=set)
     """Those on the `meta` device that a hook will fill."""
     of_stored_version: set[str] = dataclasses.field(default_factory=set)
@@ -76,14 +78,17 @@ class Planner:
         every = sorted((self._stored.keys() | self._items.keys()) - left_out) if hosts else []
         done: tuple[str, ...] = ()
         for path, code in hosts.items():
-            if path.startswith(done):
-                continue
             start = f"{path}.".lstrip(".")
             names = every[bisect.bisect_left(every, start) : bisect.bisect_left(every, f"{path}/") if path else None]
+            may_edit = not all(origin.startswith(_LEAVE_VALUES_ALONE) for origin in code)
+            if may_edit:
+                self._plan.hooked.update(names)
+            if path.startswith(done):
+                continue
             fits = all(name in any_shape or self._fits(name) for name in names)
             if not fits and self._take_what_it_takes(path, names, any_shape):
                 done = (start,)
-            elif not all(origin.startswith(_LEAVE_VALUES_ALONE) for origin in code):
+            elif may_edit:
                 if not (fits and self._refuses(path, names)):
                     self._keep_old_values(path, names, may_rehearse=fits)
                 done = (start,) if fits else done
@@ -218,11 +223,18 @@ class Planner:
         """Only the small entries are read."""
         node: Node = self._stored.get(name)
         if name not in self._stored or (composites.description(node) and self._fits(name)):
-            return self._items[name]
+            return detached(self._items[name])
         if type(node) is Array and node.nbytes >= rehearsal.LARGE and (dtype := tensors.torch_dtype(node.dtype)):
             node.check()
             return rehearsal.zeros(node.shape, dtype, node.nbytes)
         return self._context.read_now(tensors.as_torch(node))
+
+
+def detached(entry: Any) -> Any:
+    """An entry as a loaded state dict has it, where no tensor is a parameter or needs gradients."""
+    if not torch.is_tensor(entry) or torch.nn.parameter.is_lazy(entry):
+        return entry
+    return entry.detach() if entry.requires_grad or type(entry) is torch.nn.Parameter else entry
 
 
 def _load_code(module: torch.nn.Module, path: str) -> list[str] | None:

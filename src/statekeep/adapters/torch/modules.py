@@ -13,6 +13,7 @@ from statekeep.adapters import containers
 from statekeep.adapters.base import Attrs, Items, LiveBranch, MatchContext, Role
 from statekeep.adapters.registered import PerRank
 from statekeep.adapters.torch import bnb, load_hooks, private, tensors
+from statekeep.adapters.torch.adalora import values as adalora
 from statekeep.adapters.torch.metrics import values as metrics
 from statekeep.adapters.torch.module_names import Names
 from statekeep.adapters.torch.wrappers import without_wrappers
@@ -36,7 +37,8 @@ class ModelState:
         self.items = {name: self._state[key] for name, key in self._keys.items()}
         """The entries of its state dict."""
         found = metrics.outermost(names.modules.items()) if metrics.are_in_use() else {}
-        self._metrics = {f"{path}.{running.KEY}".lstrip("."): metric for path, metric in found.items()}
+        self._metrics = _by_running_name(found)
+        self._tuners = _by_running_name(adalora.tuners(names.modules))
 
     def branch(self, only: Callable[[str], bool] | None = None) -> LiveBranch:
         """With `only`, the other entries are neither saved nor restored."""
@@ -53,7 +55,9 @@ class ModelState:
             names_on_meta=lambda: _names_on_meta(self._module),
         )
         values = {name: PerRank(metrics.read(metric)) for name, metric in self._metrics.items()}
-        return dataclasses.replace(live, items=items | values, for_restore=functools.partial(self._for_restore, live))
+        scores = {name: adalora.read(tuner) for name, tuner in self._tuners.items()}
+        for_restore = functools.partial(self._for_restore, live)
+        return dataclasses.replace(live, items=items | values | scores, for_restore=for_restore)
 
     @functools.cached_property
     def _any_shape(self) -> frozenset[str]:
@@ -88,6 +92,9 @@ class ModelState:
                 plan.handed[key] = context.plan_build(prefix + key, tensors.as_torch(node), None)
                 plan.settled.add(key)
         set_values = [metrics.plan(metric, prefix + key, context) for key, metric in self._metrics.items()]
+        is_of_a_model = stored is not None and "_metadata" in stored.attrs  # An adapter's folder is not.
+        for key, tuner in self._tuners.items():
+            set_values.append(adalora.plan(tuner, prefix + key, context, is_expected=is_of_a_model))
         return dataclasses.replace(
             live,
             items={key: item for key, item in live.items.items() if key not in plan.settled},
@@ -108,7 +115,7 @@ class ModelState:
         entries = self.items | items | {name: make() for name, make in plan.handed.items()}
         left_out = plan.withheld.union(*(layer.scales for layer in self._quantized))
         state = collections.OrderedDict(
-            (self._keys.get(name) or self.names.key(name), entry)
+            (self._keys.get(name) or self.names.key(name), load_hooks.detached(entry) if name in plan.hooked else entry)
             for name, entry in entries.items()
             if name not in left_out
         )
@@ -127,6 +134,10 @@ class ModelState:
             name = self.names.name(key)
             versions[key] = stored.get(name, {} if name in plan.of_stored_version else own)
         return versions
+
+
+def _by_running_name(modules: Mapping[str, torch.nn.Module]) -> dict[str, torch.nn.Module]:
+    return {f"{path}.{running.KEY}".lstrip("."): module for path, module in modules.items()}
 
 
 def _resize(tensor: torch.Tensor, like: torch.Tensor) -> None:

@@ -1,0 +1,1 @@
+"""The running values of AdaLoRA's rank allocator, which a PEFT model's `state_dict` leaves out."""
