@@ -141,3 +141,52 @@ def test_configs_that_change_in_a_run_resume(tmp_path):
         return OmegaConf.to_container(config), settings.model_dump_json()
 
     assert_resumes_exactly(program, tmp_path, 3)
+
+
+class Rule(pydantic.BaseModel):
+    lr: float = 0.1
+
+
+class Adam(Rule):
+    pass
+
+
+class SGD(Rule):
+    pass
+
+
+class Recipe(pydantic.BaseModel):
+    rule: Adam | SGD = Adam()
+    base: Rule = Adam()
+    stages: list[Adam | SGD] = pydantic.Field([Adam()])
+    later: dict[str, Adam | SGD] | None = None
+    clip: Adam | None = Adam()
+
+
+def test_a_field_gets_the_class_that_was_saved_or_none(tmp_path):
+    recipe = Recipe(rule=SGD(lr=0.5), base=SGD(), stages=[SGD(), Adam()], later={"a": SGD()}, clip=None)
+    sk.save(recipe, tmp_path / "a")
+    template = Recipe()
+    assert sk.load(tmp_path / "a", like=template) == recipe
+    assert template == Recipe()
+    sk.restore(template, tmp_path / "a")
+    assert template == recipe
+
+
+def test_a_class_that_the_union_lacks_is_a_mismatch(tmp_path):
+    sk.save(pydantic.create_model("Other", rule=(Rule, Rule()))(), tmp_path / "a")
+    with pytest.raises(sk.MismatchError, match="a Rule in the file"):
+        sk.load(tmp_path / "a", like=pydantic.create_model("Other", rule=(Adam | SGD, Adam()))())
+
+
+def test_a_field_that_changes_its_class_in_a_run_resumes(tmp_path):
+    def program(folder, tick):
+        recipe = Recipe()
+        with sk.Run(folder, {"recipe": recipe}, every=1) as run:
+            for step in run.batches(range(5)):
+                tick()
+                if step == 1:
+                    recipe.rule, recipe.clip = SGD(), None
+        return repr(recipe)
+
+    assert_resumes_exactly(program, tmp_path, 3)

@@ -1,5 +1,6 @@
 """pydantic 2's models, stored as their fields."""
 
+import contextlib
 import copy
 import dataclasses
 import decimal
@@ -11,21 +12,18 @@ from collections.abc import Iterable
 from typing import Any
 
 from statekeep.adapters.base import WRAPPED_ATTRS, WRAPPED_KEY, Items, LiveBranch, MatchContext
+from statekeep.adapters.configs import model_classes
 from statekeep.adapters.stand_ins import with_stand_ins
-from statekeep.snapshot.tree import prefix_of
-from statekeep.snapshot.values import is_same
+from statekeep.snapshot.tree import Branch, Node, prefix_of
+from statekeep.snapshot.values import is_same, untagged
 
 _STANDARD_TEXT = (decimal.Decimal, fractions.Fraction, uuid.UUID)
 _MODULES_OF_TEXT = ("pydantic.networks", "pydantic_core", "ipaddress")
+_UNSET = object()
 
 
 def is_model(value: object) -> bool:
-    return _is_model_class(type(value))
-
-
-def _is_model_class(cls: type) -> bool:
-    base = getattr(sys.modules.get("pydantic.main"), "BaseModel", None)
-    return base in cls.__mro__ and hasattr(base, "model_copy")
+    return model_classes.is_model_class(type(value))
 
 
 def fields_of(model: Any) -> Items:
@@ -39,16 +37,23 @@ def as_branch(value: Any) -> LiveBranch | None:
     fields, declared = fields_of(value), type(value).model_fields
 
     def for_restore(context: MatchContext, name: str | None) -> LiveBranch:
-        """Where the target's field is None or empty, only its annotation says what class the stored value had."""
-        validated = {}
-        for field in [field for field in declared if _is_empty(fields.get(field))]:
-            entry = prefix_of(name) + field
-            if entry in context.stored and not _is_empty(stored := context.read_now(context.stored[entry])):
-                try:
-                    validated[field] = _validated(declared[field].annotation, stored)
-                except ValueError as error:
-                    context.note_mismatch(entry, str(error))
-        return _branch(value, fields | dict.fromkeys(validated), validated)
+        """Where the target's field is None, empty or of another class, its annotation gives the value its class."""
+        validated, cleared = {}, []
+        for field in [field for field in declared if prefix_of(name) + field in context.stored]:
+            entry, current, annotation = prefix_of(name) + field, fields.get(field), declared[field].annotation
+            node = context.stored[entry]
+            try:
+                if _is_empty(current) or model_classes.has_other_class(current, node, annotation):
+                    if not _is_empty(stored := context.read_now(node)) or (type(node) is Branch and node.attrs):
+                        validated[field] = _validated(annotation, _with_models(stored, node, annotation))
+                elif node is None:
+                    with contextlib.suppress(ValueError):
+                        _validated(annotation, None)
+                        cleared.append(field)
+            except ValueError as error:
+                context.note_mismatch(entry, str(error))
+        live = _branch(value, fields | dict.fromkeys(validated) | dict.fromkeys(cleared, _UNSET), validated)
+        return dataclasses.replace(live, any_shape=frozenset(cleared))
 
     return dataclasses.replace(_branch(value, fields, {}), for_restore=for_restore)
 
@@ -65,6 +70,7 @@ def _branch(value: Any, fields: Items, validated: Items) -> LiveBranch:
     live = LiveBranch(
         "object",
         fields,
+        attrs={model_classes.ATTR: model_classes.name_of(type(value))},
         load=None if value.model_config.get("frozen") else lambda items, _: assign(value, items),
         rebuild=lambda items: assign(copy.copy(value), items),
     )
@@ -73,6 +79,22 @@ def _branch(value: Any, fields: Items, validated: Items) -> LiveBranch:
 
 def _is_empty(value: Any) -> bool:
     return value is None or (type(value) in (list, tuple, dict) and not value)
+
+
+def _with_models(data: Any, node: Node, annotation: object) -> Any:
+    """The data, with a model wherever the file had one, so that no union has to guess."""
+    if type(node) is not Branch or not isinstance(data, dict | list | tuple):
+        return data
+    cls = model_classes.stored_class(node, annotation)
+    declared, items = cls.model_fields if cls else {}, dict(model_classes.children(data))
+    if cls is None and model_classes.ATTR in node.attrs:
+        return data
+    for stored_key, child in node.items.items():
+        if (key := untagged(stored_key)) in items:
+            items[key] = _with_models(items[key], child, declared[key].annotation if key in declared else annotation)
+    if cls is not None:
+        return _validated(cls, items)
+    return items if type(data) is dict else type(data)(items.values()) if type(data) in (list, tuple) else data
 
 
 def _validated(annotation: object, stored: Any) -> Any:
@@ -108,7 +130,7 @@ def _text_branch(value: Any) -> LiveBranch | None:
 
 def declared_fields(cls: Any) -> list[str] | None:
     """None unless it is a model's class that `make` can make. Private attributes are not stored."""
-    return list(cls.model_fields) if _is_model_class(cls) and not cls.__private_attributes__ else None
+    return list(cls.model_fields) if model_classes.is_model_class(cls) and not cls.__private_attributes__ else None
 
 
 def make(cls: Any, fields: Items, fields_set: Iterable[str]) -> Any:

@@ -1,0 +1,67 @@
+"""Which class a stored pydantic model had, of those that its field's annotation allows. Nothing is imported."""
+
+import sys
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from statekeep.snapshot.tree import Branch, Node
+from statekeep.snapshot.values import untagged
+
+ATTR = "model"
+
+
+def is_model_class(cls: type) -> bool:
+    base = getattr(sys.modules.get("pydantic.main"), "BaseModel", None)
+    return base in cls.__mro__ and hasattr(base, "model_copy")
+
+
+def name_of(cls: type) -> str:
+    return f"{cls.__module__} {cls.__qualname__}"
+
+
+def stored_class(node: Branch, annotation: object, current: type | None = None) -> Any:
+    """None if there is no choice to make. ValueError if there is one, and the file's class is not on offer."""
+    if ATTR not in node.attrs:
+        return None
+    module, _, name = str(node.attrs[ATTR]).partition(" ")
+    named = list(dict.fromkeys(_named_in(annotation)))
+    offered = [*([current] if current else []), *named, *(sub for cls in named for sub in _subclasses(cls))]
+    if found := [cls for cls in offered if cls.__qualname__ == name]:
+        return max(found, key=lambda cls: cls.__module__ == module)
+    if len(named) > 1 or (current and [current] != named):
+        raise ValueError(f"a {name} in the file, which the field's annotation does not name")
+    return None  # The field's only class has been renamed.
+
+
+def has_other_class(value: Any, node: Node, annotation: object) -> bool:
+    """Whether the file has another class for this model, or for one in this list, tuple or dict."""
+    if type(node) is not Branch:
+        return False
+    if is_model_class(cls := type(value)):
+        return stored_class(node, annotation, cls) not in (None, cls)
+    items, stored = children(value), {untagged(key): child for key, child in node.items.items()}
+    return any(has_other_class(item, stored[key], annotation) for key, item in items.items() if key in stored)
+
+
+def children(value: Any) -> dict[Any, Any]:
+    return value if isinstance(value, dict) else dict(enumerate(value)) if type(value) in (list, tuple) else {}
+
+
+def _named_in(annotation: object) -> Iterator[type]:
+    if arguments := typing.get_args(annotation):
+        for argument in arguments:
+            yield from _named_in(argument)
+    elif isinstance(annotation, type) and is_model_class(annotation):
+        yield annotation
+    elif type(annotation).__name__ == "TypeAliasType":
+        value = getattr(annotation, "__value__", None)
+        yield from (cls for cls in typing.get_args(value) or [value] if isinstance(cls, type) and is_model_class(cls))
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    """Of a class that was defined twice, the later comes first."""
+    subclass: type
+    for subclass in reversed(cls.__subclasses__()):
+        yield subclass
+        yield from _subclasses(subclass)
