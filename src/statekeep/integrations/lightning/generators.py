@@ -9,7 +9,10 @@ from lightning_utilities import apply_to_collection
 from statekeep.adapters import table as adapters
 from statekeep.distributed.transports.torch import default_group
 from statekeep.errors import warn
-from statekeep.integrations.lightning import packages
+from statekeep.integrations.lightning import packages, plateaus, private, unfinished
+
+_KEY = "statekeep_resume"
+_LIMITS = unfinished.LIMITS | plateaus.LIMITS
 
 
 class Generators(packages.Callback):
@@ -17,6 +20,9 @@ class Generators(packages.Callback):
 
     A resumed Lightning run may skip or repeat a validation. So the numbers that are drawn between two training
     batches are kept out of the stream that training sees.
+
+    It also has a resume repeat a batch that failed, and makes the updates of `ReduceLROnPlateau` that Lightning would
+    skip. It warns of a resume from a checkpoint that cannot give an exact one.
 
     Example:
         ```python
@@ -28,27 +34,64 @@ class Generators(packages.Callback):
     """
 
     def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
         self._after_last_batch: dict[str, Any] | None = None
+        self._before_this_batch: dict[str, Any] | None = None
+        self._batch, self._plateaus = unfinished.UnfinishedBatch(), plateaus.Plateaus()
+        self._resumed: dict[str, Any] = {}
 
     def _put_back(self) -> None:
         if self._after_last_batch is not None:
             adapters.set_generator_states(self._after_last_batch)
         self._after_last_batch = None
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+    def on_train_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        private.leave_ended_epoch(trainer)
+        self._batch.note_gap(trainer)
+        resumed, self._resumed = self._resumed, {}
+        if resumed.get("plateaus"):
+            self._plateaus.resume(trainer, resumed["plateaus"])
+        for key, text in _LIMITS.items():
+            if key in resumed.get("limits", ()):
+                warn(f"The resume from {trainer.ckpt_path} is not exact. {text}")
+
+    def on_train_epoch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._put_back()
+        self._batch.note_gap(trainer)
+
+    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._before_this_batch = self._after_last_batch or adapters.generator_states()
+        self._put_back()
+        self._batch.note_start(trainer)
+        self._plateaus.note_batch()
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._after_last_batch = adapters.generator_states()
+        self._batch.note_gap(trainer)
 
-    def on_train_epoch_start(self, *_: Any, **__: Any) -> None:
-        self._put_back()
+    def on_train_epoch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._batch.note_gap(trainer)
+        self._plateaus.end_epoch(trainer)
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self._put_back()
+    def setup(self, *_: Any, **__: Any) -> None:
+        self._reset()  # An exception skips `teardown`.
 
     def teardown(self, *_: Any, **__: Any) -> None:
-        self._after_last_batch = None
+        self._reset()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        limits = self._batch.take_back(trainer, checkpoint) + self._plateaus.limits(trainer)
+        if (state := self._plateaus.state(trainer)) or limits:
+            checkpoint[_KEY] = {"limits": limits, "plateaus": state}
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._resumed = checkpoint.get(_KEY, {})
 
     def state_dict(self) -> dict[str, Any]:
-        states = [self._after_last_batch or adapters.generator_states()]
+        earlier = self._after_last_batch or (self._before_this_batch if self._batch.is_under_way else None)
+        states = [earlier or adapters.generator_states()]
         group = default_group()
         if group is not None:  # Every rank is asked, and only rank 0's answer is written.
             states *= group.size()

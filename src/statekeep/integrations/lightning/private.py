@@ -1,7 +1,8 @@
 """Everything of Lightning's that statekeep uses and Lightning does not document.
 
-A test fails when a release takes one away: in tests/integrations/lightning/, test_private.py for the calls and
-test_readers.py for the stack, and tests/ecosystem/test_lightning_configs.py for `LightningCLI`.
+A test fails when a release takes one away: in tests/integrations/lightning/, test_private.py for the calls,
+test_readers.py for the stack and test_awkward_resumes.py for the loops, and
+tests/ecosystem/test_lightning_configs.py for `LightningCLI`.
 """
 
 import abc
@@ -66,6 +67,58 @@ class ReadsHyperparameters(abc.ABC):
             torch.save({"hyper_parameters": stored}, stand_in)
             parse()
         self.config[command]["ckpt_path"] = path
+
+
+def batch_progress(trainer: Any) -> Any:
+    """How many of this epoch's batches are `ready` (fetched), `processed` (trained on) and `completed` (hooks run)."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current
+
+
+def has_had_last_batch(trainer: Any) -> bool:
+    return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
+
+
+def loader_states(trainer: Any) -> list[Any]:
+    return list(trainer.fit_loop.on_save_checkpoint().get("combined_loader", []))
+
+
+def take_back_batch(checkpoint: dict[str, Any], loaders: list[Any] | None) -> None:
+    """Have the checkpoint count no batch that was not processed, and give it these states of the loaders."""
+    loop = checkpoint["loops"]["fit_loop"]
+    progress = loop["epoch_loop.batch_progress"]
+    progress["is_last_batch"] = False
+    for counts in (progress["total"], progress["current"]):
+        counts["ready"] = counts["started"] = counts["processed"]
+    if loaders:
+        loop["state_dict"]["combined_loader"] = loaders
+
+
+def end_restart(trainer: Any) -> None:
+    """Lightning updates no plateau scheduler at the end of an epoch while this is set."""
+    trainer.fit_loop._restarting = False
+
+
+def leave_ended_epoch(trainer: Any) -> None:
+    """With `max_steps`, a resume from an epoch's end would enter that epoch again, and so count one too many."""
+    loop = trainer.fit_loop
+    if getattr(loop, "restarted_on_epoch_end", False):  # Lightning 2.4 lacks it.
+        loop.epoch_progress.increment_completed()
+        loop.on_iteration_done()
+        loop.epoch_loop.restarting = False
+        loop.epoch_loop.on_iteration_done()
+
+
+def is_training_average(trainer: Any, name: str) -> bool:
+    """Whether a metric is gathered over an epoch's training batches. No checkpoint has the part gathered so far."""
+    logged = (metric.meta for metric in trainer.fit_loop.epoch_loop._results.values())
+    return any(
+        meta.on_epoch and meta.fx != "on_train_epoch_end" and name in (meta.name, meta.forked_name(on_step=False))
+        for meta in logged
+    )
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    return 0 if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
 
 
 # Lightning tells a plug-in nothing of who is calling it, so the stack is asked. If it is not as these functions
