@@ -34,6 +34,7 @@ def stalls(folder, prepare, rounds):
         folder, max_steps=rounds + 2, per_device_train_batch_size=1, save_steps=1, save_total_limit=2, disable_tqdm=True
     )
     model, tokenizer = common.gpt2_with_adamw(steps=0)["model"], AutoTokenizer.from_pretrained(common.GPT2)
+    tokenizer.pad_token = tokenizer.eos_token
     trainer = Trainer(model, arguments, train_dataset=samples, processing_class=tokenizer)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(measured := Stalls(folder))
