@@ -7,6 +7,8 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from omegaconf import OmegaConf
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 
 import statekeep as sk
 from support import assert_same
@@ -170,7 +172,7 @@ def test_a_conversion_that_keeps_the_name_is_for_pretrained_folders_only(tmp_pat
 
     loading = transformers.core_model_loading
     turn = loading.WeightConverter("attn.c_proj.weight", "attn.c_proj.weight", [loading.Transpose()])
-    transformers.conversion_mapping.register_checkpoint_conversion_mapping("Turned", [turn], overwrite=True)
+    register_checkpoint_conversion_mapping("Turned", [turn], overwrite=True)
     model = Turned(CONFIGS["GPT2LMHeadModel"])
     model.save_pretrained(tmp_path)
     name = "h.0.attn.c_proj.weight"
@@ -180,3 +182,9 @@ def test_a_conversion_that_keeps_the_name_is_for_pretrained_folders_only(tmp_pat
     for source in (tmp_path, tmp_path / "model.safetensors", tmp_path / "ours.safetensors", tmp_path / "theirs.pt"):
         sk.restore(fresh := Turned(model.config), source)
         assert_same(state_of(fresh), state_of(model))
+
+
+def test_a_config_beside_the_model_is_not_read_in_the_search_for_models(tmp_path):
+    state = {"config": OmegaConf.create({"todo": "???"}), "model": torch.nn.Linear(1, 1)}
+    sk.save(state, tmp_path / "state")
+    assert "model/weight" in sk.restore(state, tmp_path / "state").restored

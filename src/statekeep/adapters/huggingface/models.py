@@ -1,7 +1,8 @@
 """Find the models of Transformers and PEFT in a target, and translate a file's entries for one."""
 
 import sys
-from collections.abc import Iterator
+from collections import UserDict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ def find(target: object, prefix: str = "", inside: tuple[int, ...] = ()) -> Iter
     """The outermost ones, each with what its entries' names start with."""
     if isinstance(target, torch.nn.Module):
         yield from _in_module(target, prefix)
+    elif isinstance(target, Mapping) and not isinstance(target, dict | UserDict):
+        return  # A config, say, which may compute a value or raise as it is read.
     elif len(inside) < MAX_DEPTH and id(target) not in inside and (live := containers.as_branch(target)):
         for key, item in live.items.items():
             if type(item) not in SCALARS and not isinstance(item, torch.Tensor):
