@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import statekeep as sk
-from support import assert_same, flip
+from support import assert_same, flip, module
 
 
 def test_arrays_are_filled_in_place_and_values_replaced(path):
@@ -200,6 +200,8 @@ def test_both_of_singas_protocols(cls, path):
 @pytest.mark.parametrize("copies", [["statekeep"], ["statekeep", "statekeep"], ["torch"], ["statekeep", "pickle"]])
 @pytest.mark.parametrize("format", ["npz", "hdf5", "pickle", "torch"])
 def test_a_copy_of_another_formats_file_restores_as_that_file_does(format, copies, tmp_path):
+    if format == "hdf5":
+        module("h5py")
     saved = {"milestones": [30, 60], "betas": (0.5, 0.25), "epoch": 3, "folder": "runs", "losses": [0.5]}
     sk.save(saved, source := tmp_path / "first", format=format)
     for number, other in enumerate(copies):
@@ -212,6 +214,8 @@ def test_a_copy_of_another_formats_file_restores_as_that_file_does(format, copie
 
 @pytest.mark.parametrize("format", ["statekeep", "torch", "pickle"])
 def test_an_array_in_a_plain_values_place_stays_one_in_a_copy(format, tmp_path):
+    if format == "torch":
+        module("torch")
     sk.save({"losses": np.ones(2), "best": np.ones((), "f4")}, tmp_path / "first")
     sk.convert(tmp_path / "first", tmp_path / "copy", format=format)
     sk.restore(target := {"losses": [], "best": 0.0}, tmp_path / "copy")
@@ -221,6 +225,8 @@ def test_an_array_in_a_plain_values_place_stays_one_in_a_copy(format, tmp_path):
 @pytest.mark.parametrize("format", ["statekeep", "npz", "torch", "pickle", "hdf5", "safetensors"])
 @pytest.mark.parametrize("key", ["__run__", "__metadata__", "_metadata", "SINGA_VERSION", "value"])
 def test_no_key_is_dropped_for_its_name(key, format, tmp_path):
+    if format == "hdf5":
+        module("h5py")
     state = {key: np.ones(2), "a": np.ones(1)}
     try:
         sk.save(state, tmp_path / "first", format=format)
@@ -228,7 +234,7 @@ def test_no_key_is_dropped_for_its_name(key, format, tmp_path):
         assert key == "__metadata__"  # Safetensors keeps it for itself.
         return
     sk.convert(tmp_path / "first", tmp_path / "copy", format=format)
-    assert sk.load(tmp_path / "copy").keys() == state.keys()
+    assert sk.load(tmp_path / "copy", into="numpy").keys() == state.keys()
     assert sorted(sk.restore({key: np.zeros(2), "a": np.zeros(1)}, tmp_path / "copy").restored) == sorted(state)
     sk.save({"a": np.ones(1)}, tmp_path / "without")
     assert list(sk.diff(tmp_path / "first", tmp_path / "without").removed) == [key]
