@@ -7,6 +7,12 @@ from statekeep.snapshot.tree import Branch, Node
 DESCRIPTION = "tensor"
 """The attribute that marks such a branch. It has the tensor's kind, shape and dtype, as text."""
 
+CONTEXT = "__context__"
+"""The entry with a subclass's metadata, as `__tensor_flatten__` gave it."""
+
+ATTRIBUTES = "__attributes__"
+"""In its place for a subclass that was pickled: the attributes that are no tensors."""
+
 
 def description(node: Node) -> str | None:
     """None for any other node."""

@@ -189,3 +189,11 @@ def test_a_worker_installs_its_signal_handlers_through_the_function_that_we_wrap
     private.around_worker_handlers(lambda: (tmp_path / "called").open("w"))
     list(torch.utils.data.DataLoader([0], num_workers=1, multiprocessing_context="fork"))
     assert (tmp_path / "called").exists()
+
+
+def test_an_empty_wrapper():
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    made = private.empty_wrapper(Wrapper, (2, 3), (1, 2), torch.int8, "cpu")
+    assert (type(made), made.shape, made.stride(), made.dtype) == (Wrapper, (2, 3), (1, 2), torch.int8)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from statekeep.adapters.base import Refused
+from statekeep.adapters.torch import instances
 from statekeep.snapshot.values import SCALARS, class_name
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "Size": torch.Size}
@@ -68,7 +69,7 @@ def decode(text: str, known: Mapping[str, Any]) -> Any:
     """Runs no constructor. Raises `UnknownName` for a name that `known` lacks, and ValueError for bad text."""
     try:
         return _decoded(json.loads(text), known)
-    except (LookupError, TypeError, AttributeError, RuntimeError) as error:
+    except (LookupError, TypeError, AttributeError, RuntimeError, ValueError) as error:
         raise ValueError(f"its metadata cannot be read ({error!r})") from error
 
 
@@ -80,8 +81,10 @@ def _decoded(data: Any, known: Mapping[str, Any]) -> Any:
         return _SEQUENCES[tag]([_decoded(item, known) for item in first])
     if tag == "dict":
         return {_decoded(key, known): _decoded(item, known) for key, item in first}
-    if tag == "torch" and isinstance(vars(torch)[first], _CONSTANTS):
-        return vars(torch)[first]
+    if tag == "torch":
+        if isinstance(vars(torch).get(first), _CONSTANTS):
+            return vars(torch)[first]
+        tag, first = "name", f"torch.{first}"
     if tag == "device":
         return torch.device(first)
     if first not in known:
@@ -90,8 +93,6 @@ def _decoded(data: Any, known: Mapping[str, Any]) -> Any:
         return known[first]
     if tag == "enum":
         return known[first].__members__[rest[0]]
-    if tag == "named tuple":
-        return tuple.__new__(known[first], [_decoded(item, known) for item in rest[0]])
-    made = object.__new__(known[first])
-    vars(made).update(_decoded(["dict", rest[0]], known))
-    return made
+    if tag in ("named tuple", "call"):
+        return instances.from_arguments(known[first], [_decoded(item, known) for item in rest[0]])
+    return instances.make(known[first], _decoded(["dict", rest[0]], known))

@@ -6,14 +6,13 @@ from typing import Any, TypeAlias
 
 import torch
 
-from statekeep.adapters.torch import composite_context, private, tensors
+from statekeep.adapters.torch import composite_context, instances, private, tensors
 from statekeep.adapters.torch.composite_context import UnknownName
+from statekeep.snapshot.composites import ATTRIBUTES, CONTEXT
 from statekeep.snapshot.values import class_name
 
 Parts: TypeAlias = dict[str, Any]
 """Tensors and plain values."""
-
-CONTEXT = "__context__"
 
 _BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _LAYOUTS = {str(layout): layout for layout in (torch.sparse_coo, *_BY_ROW, torch.sparse_csc, torch.sparse_bsc)}
@@ -81,14 +80,28 @@ def _sparse_parts(tensor: torch.Tensor) -> Parts:
     }
 
 
-def inner_names(parts: Mapping[str, Any]) -> list[str]:
-    """Of a subclass's inner tensors."""
-    return [name for name in parts if name not in ("class", "shape", "stride", CONTEXT)]
+def names_of_parts(tensor: Any, like: Mapping[str, Any]) -> set[str]:
+    """Those that it would have, had it been stored in the way that `like` was."""
+    if ATTRIBUTES in like and is_subclass(tensor):
+        return {"class", "dtype", "shape", "stride", ATTRIBUTES, *inner_tensors(tensor, like)}
+    return set(take_apart(tensor))
+
+
+def inner_tensors(tensor: Any, like: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """A subclass's, by their names in parts like these. A pickle has them by attribute."""
+    if ATTRIBUTES in like:
+        return {name: item for name, item in instances.attributes_of(tensor).items() if torch.is_tensor(item)}
+    return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+
+
+def metadata_of(parts: Mapping[str, Any]) -> str:
+    """A subclass's, as text."""
+    return str(parts[ATTRIBUTES if ATTRIBUTES in parts else CONTEXT])
 
 
 def put_together(parts: Parts, known: Mapping[str, Any]) -> torch.Tensor:
     """`known` has, by dotted name, the only classes that may be used. Raises `UnknownName` for any other."""
-    if CONTEXT in parts:
+    if CONTEXT in parts or ATTRIBUTES in parts:
         return _subclass(parts, known)
     return _quantized(parts) if "int_repr" in parts else _sparse(parts)
 
@@ -97,9 +110,24 @@ def _subclass(parts: Parts, known: Mapping[str, Any]) -> torch.Tensor:
     cls: Any = known.get(parts["class"])
     if not isinstance(cls, type) or not issubclass(cls, torch.Tensor):
         raise UnknownName(parts["class"])
-    inner = {name: parts[name] for name in inner_names(parts)}
-    context, shape = composite_context.decode(parts[CONTEXT], known), torch.Size(parts["shape"])
-    return cls.__tensor_unflatten__(inner, context, shape, parts["stride"])  # type: ignore[attr-defined, no-any-return]
+    inner = {name: part for name, part in parts.items() if torch.is_tensor(part)}
+    metadata, shape = composite_context.decode(metadata_of(parts), known), torch.Size(parts["shape"])
+    if ATTRIBUTES in parts:
+        return _from_attributes(cls, parts, {**metadata, **inner})
+    return cls.__tensor_unflatten__(inner, metadata, shape, parts["stride"])  # type: ignore[attr-defined, no-any-return]
+
+
+def _from_attributes(cls: Any, parts: Parts, attributes: dict[str, Any]) -> torch.Tensor:
+    """As `torch.load` makes it."""
+    device = next((item.device for item in attributes.values() if torch.is_tensor(item)), "cpu")
+    if not isinstance(dtype := vars(torch).get(parts["dtype"].removeprefix("torch.")), torch.dtype):
+        raise ValueError(f"PyTorch has no {parts['dtype']}")
+    made: torch.Tensor = private.empty_wrapper(cls, parts["shape"], parts["stride"], dtype, device)
+    if cls.__setstate__ is torch.Tensor.__setstate__:
+        instances.set_attributes(made, attributes)
+    else:
+        cls.__setstate__(made, attributes)  # torchao's fills in what older files lack.
+    return made
 
 
 def _sparse(parts: Parts) -> torch.Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from statekeep.adapters.base import DoesNotFit, MatchContext, Refused
-from statekeep.adapters.torch import composite_context, composite_parts, tensors
+from statekeep.adapters.torch import composite_context, composite_parts, instances, tensors
 from statekeep.adapters.torch.composite_context import UnknownName
-from statekeep.adapters.torch.composite_parts import CONTEXT, Parts, describe, is_composite
+from statekeep.adapters.torch.composite_parts import Parts, describe, is_composite
 from statekeep.errors import damaged, printable, warn
 from statekeep.snapshot import composites, dtypes
 from statekeep.snapshot.arrays import Array
@@ -105,24 +105,23 @@ def _check(value: torch.Tensor, stored: Node, name: str, context: MatchContext) 
         return  # Other formats' sparse tensors are read as dense ones.
     if found != describe(value) and not _differs_only_in_float_type(value, stored):
         raise DoesNotFit(f"{_describe_stored(stored)} in the file, {describe(value)} in the target")
-    parts = composite_parts.take_apart(value)
-    if other := sorted(map(str, parts.keys() ^ stored.items.keys())):
+    if other := sorted(map(str, composite_parts.names_of_parts(value, stored.items) ^ stored.items.keys())):
         raise DoesNotFit(f"only one of the file and the target has its part {other[0]}")
     if composite_parts.is_subclass(value):
-        _check_subclass(value, parts, stored, name, context)
+        _check_subclass(value, stored, name, context)
 
 
-def _check_subclass(value: torch.Tensor, parts: Parts, stored: Branch, name: str, context: MatchContext) -> None:
+def _check_subclass(value: torch.Tensor, stored: Branch, name: str, context: MatchContext) -> None:
     try:
-        composite_context.decode(stored.items[CONTEXT], _known_names(value, stored))
+        composite_context.decode(composite_parts.metadata_of(stored.items), _known_names(value, stored))
     except UnknownName as unknown:
         raise DoesNotFit(f"it needs {_how_to_allow(unknown)}") from None
     except ValueError as error:
         raise DoesNotFit(str(error)) from None
-    for key in composite_parts.inner_names(parts):
+    for key, part in composite_parts.inner_tensors(value, stored.items).items():
         if not context.may_reshape(part_name := prefix_of(name or None) + key):
             try:
-                _check(parts[key], stored.items[key], part_name, context)
+                _check(part, stored.items[key], part_name, context)
             except DoesNotFit as reason:
                 raise DoesNotFit(f"its part {key}: {reason}") from None
 
@@ -160,11 +159,11 @@ def _plan(value: torch.Tensor, stored: Node, name: str, context: MatchContext, c
 
 
 def _plan_subclass(value: torch.Tensor, stored: Branch, name: str, context: MatchContext, copy: bool) -> _Planned:
-    planned = {}
-    for key, part in composite_parts.take_apart(value).items():
-        part_name, node = prefix_of(name or None) + key, stored.items[key]
-        if torch.is_tensor(part) and not context.may_reshape(part_name):
-            planned[key] = _plan(part, node, part_name, context, copy)
+    planned, inner = {}, composite_parts.inner_tensors(value, stored.items)
+    for key, node in stored.items.items():
+        part_name = prefix_of(name or None) + key
+        if key in inner and not context.may_reshape(part_name):
+            planned[key] = _plan(inner[key], node, part_name, context, copy)
         else:
             planned[key] = context.plan_build(part_name, node, None)
     known = _known_names(value, stored)
@@ -197,7 +196,7 @@ def _put_into(value: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     if value.is_meta:
         tensors.swap_in(value, new)
     elif composite_parts.is_subclass(value):
-        vars(value).update(vars(new))
+        instances.set_attributes(value, instances.attributes_of(new))
     elif value.is_quantized or value.is_sparse:
         value.data = new
     else:

@@ -157,3 +157,10 @@ def device_for_collectives(group: Any) -> Any:
         from torch.distributed.distributed_c10d import _get_object_coll_device
 
     return _get_object_coll_device(group)
+
+
+def empty_wrapper(cls: Any, shape: Any, strides: Any, dtype: Any, device: Any) -> Any:
+    """An instance of a tensor subclass that has no memory of its own, and no attributes yet."""
+    import torch
+
+    return torch.Tensor._make_wrapper_subclass(cls, shape, strides=strides, dtype=dtype, device=device)

@@ -14,6 +14,7 @@ from statekeep.formats.common.pickle import unpickler
 from statekeep.formats.common.pickle.interpreter import attributes
 from statekeep.formats.common.pieces import Window
 from statekeep.formats.pytorch import reader, tensors
+from statekeep.formats.pytorch.storages import sizes
 from statekeep.snapshot import boxes
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array, Piece, check_shape
@@ -76,7 +77,7 @@ def read_folder(source: FolderSource) -> Snapshot | None:
             raise FormatError(f"{where} was saved through a transform, such as compression, that statekeep lacks.")
         if file not in present:
             raise missing_file(where, str(file))
-        return lambda: reader.read_zip(zips.Archive(Window(opened(file), offset, length), verify))
+        return lambda: reader.read_zip(zips.Archive(Window(opened(file), offset, length), verify), f"{file}@{offset}:")
 
     present = set(names)
     data = (folder / ".metadata").read_bytes()
@@ -103,7 +104,7 @@ def read_folder(source: FolderSource) -> Snapshot | None:
 
 
 def _size(raw: Any) -> tuple[int, ...] | None:
-    return None if raw is None else tuple(raw.args[0] if type(raw) is unpickler.Record else raw)
+    return None if raw is None else tuple(sizes(raw))
 
 
 def _tensor(item: Any, name: str, load_at: Callable[[Any], Callable[[], Node]]) -> Array:

@@ -36,7 +36,8 @@ def read(source: Source) -> Snapshot:
     return Snapshot(Interpreter(source.name, tensors.RULES).tree(load_legacy(source.reader)))
 
 
-def read_zip(archive: zips.Archive) -> Node:
+def read_zip(archive: zips.Archive, part: str = "") -> Node:
+    """`part` tells it from the other zips of one checkpoint."""
     folder, where = _folder(archive), archive.reader.name
     if f"{folder}constants.pkl" in archive.members:
         raise FormatError(
@@ -60,4 +61,4 @@ def read_zip(archive: zips.Archive) -> Node:
         return storage_record(storages[key])
 
     data = archive.member(f"{folder}data.pkl").read()
-    return Interpreter(where, tensors.RULES).tree(unpickler.load(io.BytesIO(data), len(data), persistent))
+    return Interpreter(where, tensors.RULES, part).tree(unpickler.load(io.BytesIO(data), len(data), persistent))

@@ -47,3 +47,8 @@ def storage_dtype(cls: Any, where: str) -> DType:
 def storage_record(storage: Storage, first: int = 0) -> Record:
     """What stands for a storage in the pickle. Very old files refer to parts of one, from element `first`."""
     return Record("torch storage", (storage, first))
+
+
+def sizes(raw: Any) -> list[Any]:
+    """A view's shape or strides, which are pickled as a tuple or as a `torch.Size`."""
+    return list(raw.args[0] if type(raw) is Record else raw)

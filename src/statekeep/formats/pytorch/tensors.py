@@ -2,7 +2,6 @@
 
 import functools
 import io
-import math
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,11 @@ import numpy as np
 from statekeep.errors import FormatError
 from statekeep.formats.common.pickle import ndarrays
 from statekeep.formats.common.pickle.interpreter import Interpreter, Rule, WithSiblings
-from statekeep.formats.common.pickle.unpickler import Global, Record
-from statekeep.formats.common.pieces import LazyPiece, check_expansion, view_of
+from statekeep.formats.common.pickle.unpickler import Record
+from statekeep.formats.common.pieces import view_of
+from statekeep.formats.pytorch import sparse, subclasses
 from statekeep.formats.pytorch.legacy import load_legacy
+from statekeep.formats.pytorch.storages import sizes
 from statekeep.snapshot import dtypes
 from statekeep.snapshot.arrays import Array, check_shape
 from statekeep.snapshot.dtypes import DType, NDArray
@@ -51,7 +52,7 @@ def _view(interpreter: Interpreter, args: tuple[Any, ...], dtype: DType | None =
         holder = _nested_storage(interpreter, holder)
     storage, first = holder.args
     dtype = dtype or storage.dtype
-    shape, strides = check_shape(_sizes(size), dtype), tuple(_sizes(stride))
+    shape, strides = check_shape(sizes(size), dtype), tuple(sizes(stride))
     negate, conjugate = (bool((flags or {}).get(flag)) for flag in ("neg", "conj"))
     if (negate or conjugate) and dtype.kind == "b":
         raise ValueError("a tensor of bools is negated")
@@ -72,10 +73,6 @@ def _view(interpreter: Interpreter, args: tuple[Any, ...], dtype: DType | None =
             kind="torch",
         )
     return storage.views[key]  # type: ignore[no-any-return]
-
-
-def _sizes(raw: Any) -> list[Any]:
-    return list(raw.args[0] if type(raw) is Record else raw)
 
 
 def _nested_storage(interpreter: Interpreter, record: Record) -> Any:
@@ -107,40 +104,9 @@ def _quantized(interpreter: Interpreter, record: Record) -> WithSiblings:
     )
 
 
-def _sparse(interpreter: Interpreter, record: Record) -> Array:
-    layout, data = record.args[0], record.args[1]
-    layout = (layout.args[0] if type(layout) is Record else layout.name).rpartition("_")[2]
-    if layout not in ("coo", "csr", "csc"):
-        raise FormatError(
-            f"{interpreter.where} holds a sparse tensor in the layout {layout!r}, which statekeep does not read."
-        )
-    count = 2 if layout == "coo" else 3
-    *indices, values = parts = [interpreter.value(part) for part in data[:count]]
-    shape = check_shape(_sizes(data[count]), values.dtype)
-    check_expansion(math.prod(shape) * values.dtype.itemsize, sum(part.nbytes for part in parts), interpreter.where)
-
-    def dense() -> NDArray:
-        where = [index.numpy() for index in indices]
-        if layout != "coo":
-            lengths = np.diff(where[0])
-            if where[0].ndim != 1 or lengths.min(initial=0) < 0 or where[0][-1] - where[0][0] != len(where[1]):
-                raise ValueError("a sparse tensor's rows do not add up, or it is batched")
-            where = [np.stack([np.repeat(np.arange(len(lengths)), lengths), where[1]][:: 1 if layout == "csr" else -1])]
-        out = np.zeros(shape, values.dtype)
-        np.add.at(out, tuple(where[0]), values.numpy())
-        return out
-
-    return Array(values.dtype, shape, (LazyPiece(dense, interpreter.where),), "torch")
-
-
-def _from_type(interpreter: Interpreter, record: Record) -> Any:
-    function, _, args = record.args[:3]
-    return interpreter.value(Record(function.name, tuple(args))) if type(function) is Global else None
-
-
 RULES: dict[str, Rule] = {
     "global": _dtype,
-    "torch.Size": lambda _, record: Tagged("torch.Size", tuple(int(n) for n in _sizes(record))),
+    "torch.Size": lambda _, record: Tagged("torch.Size", tuple(int(n) for n in sizes(record))),
     "torch.device": lambda interpreter, record: Tagged(
         "torch.device", ":".join(str(interpreter.key(arg)) for arg in record.args)
     ),
@@ -154,12 +120,12 @@ RULES: dict[str, Rule] = {
     ),
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
     "torch._utils._rebuild_qtensor": _quantized,
-    "torch._utils._rebuild_sparse_tensor": _sparse,
-    **dict.fromkeys(("torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2"), _from_type),
+    "torch._utils._rebuild_sparse_tensor": sparse.dense_array,
+    "torch._utils._rebuild_parameter_with_state": subclasses.parameter_with_state,
+    **dict.fromkeys(("torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2"), subclasses.from_type),
     **dict.fromkeys(
         (
             "torch._utils._rebuild_parameter",
-            "torch._utils._rebuild_parameter_with_state",
             "torch._utils._rebuild_device_tensor_from_cpu_tensor",
             "torch.nn.parameter.Parameter",
         ),

@@ -7,20 +7,28 @@ from typing import Any
 import torch
 
 from statekeep.adapters.base import WRAPPED_KEY, LiveBranch, Role, as_items
-from statekeep.adapters.torch.optimizer import record
+from statekeep.adapters.torch.optimizer import kinds, record
+from statekeep.adapters.torch.optimizer.classes import Classes
 from statekeep.adapters.torch.optimizer.live import groups_of, parameters_of, states_of
 from statekeep.adapters.torch.optimizer.match import OptimizerMatch
+from statekeep.adapters.torch.optimizer.objects import Objects
 from statekeep.adapters.training import TrainingObject
 
 
 def as_branch(optimizer: torch.optim.Optimizer) -> LiveBranch:
     items, attrs = as_items(optimizer.state_dict())
     match = functools.partial(OptimizerMatch, optimizer, items, is_wrapped=bool(attrs))
+    described = {**attrs, **record.attrs_of(optimizer)}
+    saved = items
+    if not kinds.is_pytorchs(optimizer):  # PyTorch's own have no odd slots, and looking for them takes time.
+        classes = Classes(optimizer)
+        described |= record.odd_slots(optimizer, items, classes)
+        saved = Objects(classes).with_stand_ins(items)
     return LiveBranch(
         "dict",
-        items,
+        saved,
         Role.STATEFUL,
-        attrs={**attrs, **record.attrs_of(optimizer, items)},
+        attrs=described,
         load=lambda new, _: optimizer.load_state_dict(new[WRAPPED_KEY] if attrs else new),
         owner=optimizer,
         parameters=parameters_of(optimizer),
@@ -36,6 +44,9 @@ class Groups(TrainingObject):
         """Each group's parameters by their places among the weights, with -1 for any other."""
         places = {id(weight): place for place, weight in enumerate(weights)}
         return [[places.get(id(each), -1) for each in group["params"]] for group in groups_of(self._optimizer)]
+
+    def updated_weights(self) -> list[Any]:
+        return parameters_of(self._optimizer)
 
     def take_layout(self, layout: list[list[int]], weights: Sequence[Any]) -> None:
         groups = groups_of(self._optimizer)

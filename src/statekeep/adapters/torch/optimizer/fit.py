@@ -8,7 +8,6 @@ import torch
 from statekeep.adapters.torch.optimizer import kinds, live, pairing
 from statekeep.adapters.torch.optimizer.pairing import Misfit, StoredParameter
 from statekeep.adapters.torch.optimizer.record import Form, Record
-from statekeep.snapshot import composites
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.index import NameIndex
 from statekeep.snapshot.tree import Branch, Node, key_name, prefix_of
@@ -101,19 +100,9 @@ class Fit:
             needed = required if required is not None and self._is_whole_state else own if foreign else ()
             if lacking := self._absent(name, needed):
                 raise Misfit(self.slots_name, self._contrast("slots", foreign, lacking))
-            for slot, node in in_file.items():
-                if own.get(slot) is None and self._is_unknown_object(slot, node):
-                    reason = "an object that a restore cannot make; register its class before saving and restoring"
-                    raise Misfit(f"{name}/{key_name(slot)}", reason)
             if found := _other_shape(name, in_file, own, parameter, pair, is_pytorchs=required is not None):
                 other_shapes[position] = found
         return other_shapes
-
-    def _is_unknown_object(self, key: Any, node: Node) -> bool:
-        """It would come back as a dict, and the next step would fail."""
-        if type(node) is not Branch or "type" in node.attrs or composites.description(node):
-            return False
-        return node.kind == "object" or key in self._record.objects
 
     @property
     def _is_whole_state(self) -> bool:

@@ -68,6 +68,10 @@ def required_slots(optimizer: torch.optim.Optimizer) -> set[str] | None:
     return set(kind.slots.split())
 
 
+def is_pytorchs(optimizer: torch.optim.Optimizer) -> bool:
+    return required_slots(optimizer) is not None
+
+
 def pytorchs_settings_among(keys: Collection[str]) -> set[str]:
     """The settings of each of PyTorch's own optimizers that a group with these keys could be from."""
     kinds = (set(kind.settings.split()) for kind in _PYTORCHS_OWN.values())

@@ -36,6 +36,29 @@ def layers_of(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
     return layers
 
 
+def members_of(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """The optimizers that it holds, such as Muon for its matrices and AdamW for the rest, in its groups' order."""
+    held = (each for value in vars(optimizer).values() for each in (value, *items_of(value).values()))
+    members = {id(each): each for each in held if isinstance(each, torch.optim.Optimizer)}
+    order = {id(group): number for number, group in enumerate(groups_of(optimizer))}
+    return sorted(members.values(), key=lambda each: min((order.get(id(g), 0) for g in groups_of(each)), default=0))
+
+
+def optimizers_in(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """The optimizer, its members, theirs, and so on."""
+    found = [optimizer]
+    for each in found:
+        found += [member for member in members_of(each) if member not in found]
+    return found
+
+
+def items_of(value: Any) -> dict[Any, Any]:
+    """Of a dict or a sequence. Anything else has none."""
+    if isinstance(value, list | tuple | collections.deque):
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) else {}
+
+
 def _held_by(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
     return [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
 

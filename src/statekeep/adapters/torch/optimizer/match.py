@@ -9,17 +9,19 @@ import torch
 
 from statekeep.adapters.base import WRAPPED_KEY, MatchContext
 from statekeep.adapters.torch.optimizer import hooks, kinds, live, parts, slots
+from statekeep.adapters.torch.optimizer.classes import Classes
 from statekeep.adapters.torch.optimizer.fit import Fit, Parameter
+from statekeep.adapters.torch.optimizer.objects import holds_an_object
 from statekeep.adapters.torch.optimizer.pairing import Misfit
 from statekeep.adapters.torch.optimizer.parts import Part, Path
 from statekeep.adapters.torch.optimizer.record import Form, Record
 from statekeep.adapters.torch.optimizer.slots import Planned, SlotReader
 from statekeep.adapters.torch.optimizer.standard import StandardPart
 from statekeep.errors import printable
-from statekeep.snapshot import dtypes
+from statekeep.snapshot import dtypes, instances
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.outline import optimizer_groups
-from statekeep.snapshot.tree import Branch, Node, key_name, leaves, prefix_of
+from statekeep.snapshot.tree import Branch, Node, branches, key_name, leaves, prefix_of
 from statekeep.snapshot.values import is_plain, untagged
 
 
@@ -36,7 +38,8 @@ class OptimizerMatch:
         self._own = own[WRAPPED_KEY] if is_bare else own
         self._is_wrapped = is_wrapped and not is_bare
         self._record = Record(self._branch.attrs if self._branch else {}, name)
-        self._reader = SlotReader(context, self._record)
+        self._classes = Classes(optimizer)
+        self._reader = SlotReader(context, self._record, self._classes)
         self._tensors = live.parameters_of(optimizer)
         self._own_parts = parts.find(optimizer, self._own)
         self._is_regrouped = False
@@ -72,7 +75,7 @@ class OptimizerMatch:
     def _name_if_left_out(self) -> str | None:
         if self._name is not None:
             return self._name if self._branch is None and self._stored.is_excluded(self._name) else None
-        first = key_name(next(iter(parts.items_of(self._own)), ""))
+        first = key_name(next(iter(live.items_of(self._own)), ""))
         return first if not self._stored.leaves and self._stored.is_excluded(first) else None
 
     def _note(self, misfit: Misfit) -> None:
@@ -103,14 +106,35 @@ class OptimizerMatch:
         fits = {path: self._fit(part, path) for path, part in self._own_parts.items()}
         if self._branch is None:
             raise Misfit(self._name or "", None)
+        for fit in fits.values():
+            self._check_objects(fit)
         if self._is_reordered(fits) and (shared := next(self._shared_arrays(fits), None)):
             raise Misfit(shared, "goes by the parameters' positions, which are others in the file than in the target")
-        for key in parts.items_of(self._own):
+        for key in live.items_of(self._own):
             name = prefix_of(self._name) + key_name(key)
             is_standard = () in fits and key in parts.KEYS
             if not is_standard and name not in self._stored and not self._stored.is_excluded(name):
                 raise Misfit(name, "missing from the file, which is of another optimizer")
         return fits
+
+    def _check_objects(self, fit: Fit) -> None:
+        """One that can be neither made nor filled would come back as a dict, and the next step would fail."""
+        for key, pair in zip(fit.keys, fit.pairs, strict=True):
+            if pair is None:
+                continue
+            name, own = fit.name_of_slots(pair), live.items_of(fit.own["state"].get(key))
+            for slot, node in fit.items(name).items():
+                if type(node) is Branch and not holds_an_object(own.get(slot)):
+                    self._check_object(name, key_name(slot), node)
+
+    def _check_object(self, slots_name: str, slot: str, node: Branch) -> None:
+        reason = self._classes.obstacle(node)
+        for key in self._record.objects:
+            inner = self._stored.branches.get(f"{slots_name}/{key}") if f"{key}/".startswith(f"{slot}/") else None
+            if inner is not None and inner.kind != "object":
+                reason = "the file has only its state; register its class before saving and restoring"
+        if reason:
+            raise Misfit(f"{slots_name}/{slot}", f"an object that a restore cannot make: {reason}")
 
     def _fit(self, part: Part, path: Path) -> Fit:
         name = prefix_of(self._name) + "/".join(map(key_name, path)) if path else self._name
@@ -154,6 +178,8 @@ class OptimizerMatch:
     def _match_through_hooks(self) -> bool:
         if self._branch is None or () not in self._own_parts or not live.has_load_hooks(self._optimizer):
             return False
+        if any(instances.class_of(branch) for _, branch in branches(self._branch.items.get("state"))):
+            return False  # The hooks would be handed dicts in the objects' places.
         if fits := hooks.make_it_fit(self._optimizer, self._parameters, self._context.read_now(self._branch)):
             self._state = self._context.plan_build(self._name, self._branch, None)
         return fits
@@ -165,7 +191,7 @@ class OptimizerMatch:
         part, prefix = self._parts.get(path), prefix_of(name)
         planned = {
             key: self._plan_item(item, prefix + key_name(key), (*path, key))
-            for key, item in parts.items_of(own).items()
+            for key, item in live.items_of(own).items()
             if not (part and key in parts.KEYS)
         }
         if not isinstance(own, dict):
@@ -175,7 +201,7 @@ class OptimizerMatch:
             known = set(map(key_name, own))
             for key, node in self._stored.branches.get(name, Branch("dict", {})).items.items():
                 if key_name(key).partition("/")[0] not in known and key_name(key) not in known:
-                    planned[untagged(key)] = self._reader.plan(prefix + key_name(key), node, None, None)
+                    planned[untagged(key)] = self._reader.plan(prefix + key_name(key), node, None)
 
         def make() -> dict[Any, Any]:
             standard = {key: item for key, item in part.make().items() if key in own} if part else {}
@@ -188,10 +214,10 @@ class OptimizerMatch:
         holds_a_part = any(other[: len(path)] == path for other in self._parts)
         if holds_a_part or (_has_fixed_keys(item) and not _is_empty(node)):
             return self._plan_layout(item, name, path)
-        if type(node) is Branch and isinstance(item, dict):
-            return self._reader.plan(name, node, item, None)
+        if type(node) is Branch and (isinstance(item, dict) or self._reader.makes_objects(node)):
+            return self._reader.plan(name, node, item)
         if type(node) is Array and node.kind == "torch" and (is_plain(item) or self._has_the_same_parameters):
-            return self._reader.plan(name, node, item, None)
+            return self._reader.plan(name, node, item)
         return self._context.plan_item(name, item)
 
     @functools.cached_property

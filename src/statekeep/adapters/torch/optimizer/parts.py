@@ -21,7 +21,7 @@ class Part(NamedTuple):
 
 
 def find(optimizer: torch.optim.Optimizer, state: Any) -> dict[Path, Part]:
-    members, found = _members(optimizer), {}
+    members, found = live.members_of(optimizer), {}
     for path, item in _with_groups(state, ()):
         owner = next((each for each in (optimizer, *members) if _reports(each, item["param_groups"])), None)
         if owner is None or not isinstance(item.get("state", {}), dict):
@@ -35,13 +35,9 @@ def find(optimizer: torch.optim.Optimizer, state: Any) -> dict[Path, Part]:
 def _with_groups(value: Any, path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     if is_part := isinstance(value, dict) and _are_groups(value.get("param_groups")):
         yield path, value
-    for key, item in items_of(value).items():
+    for key, item in live.items_of(value).items():
         if type(item) in (dict, list) and not (is_part and key in KEYS) and len(path) < 4:
             yield from _with_groups(item, (*path, key))
-
-
-def items_of(value: Any) -> dict[Any, Any]:
-    return value if isinstance(value, dict) else dict(enumerate(value)) if isinstance(value, list | tuple) else {}
 
 
 def _are_groups(value: object) -> bool:
@@ -50,13 +46,3 @@ def _are_groups(value: object) -> bool:
 
 def _reports(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]) -> bool:
     return [len(group["params"]) for group in groups] == live.group_sizes(optimizer)
-
-
-def _members(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
-    """The optimizers that it holds, such as Muon for its matrices and AdamW for the rest, in its groups' order."""
-    held = (each for value in vars(optimizer).values() for each in (value, *items_of(value).values()))
-    members = {id(each): each for each in held if isinstance(each, torch.optim.Optimizer)}
-    order = {id(group): number for number, group in enumerate(live.groups_of(optimizer))}
-    return sorted(
-        members.values(), key=lambda each: min((order.get(id(g), 0) for g in live.groups_of(each)), default=0)
-    )

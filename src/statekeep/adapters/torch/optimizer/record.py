@@ -1,13 +1,17 @@
 """What a file notes of an optimizer, beside its state dict. `torch.save` and early releases note nothing."""
 
-import collections
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from statekeep.adapters.torch import instances
 from statekeep.adapters.torch.optimizer import kinds, live
-from statekeep.snapshot.tree import key_name, prefix_of
+from statekeep.adapters.torch.optimizer.classes import Classes
+from statekeep.adapters.torch.optimizer.objects import is_data
+from statekeep.snapshot.tree import KINDS, key_name, prefix_of
+
+_DEEPEST = 10
 
 
 class Form(NamedTuple):
@@ -23,7 +27,7 @@ class Record:
         self.class_name = found if type(found := attrs.get("optimizer")) is str else None
         self.settings = {key for key in self._list("settings") if type(key) is str}
         self.objects = {key for key in self._list("objects") if type(key) is str}
-        """The keys of the slots that were objects with a state of their own."""
+        """The names, within a parameter's slots, of the objects with a state of their own."""
 
     def names(self, count: int) -> list[str | None]:
         """What the parameters are called in the file."""
@@ -46,39 +50,43 @@ class Record:
         return found if type(found := self._attrs.get(key)) is list else []
 
 
-def attrs_of(optimizer: torch.optim.Optimizer, state: dict[Any, Any]) -> dict[str, Any]:
-    """`state` is its state dict."""
+def attrs_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     forms = [
         None if (shape := live.shape_of(parameter)) is None else [str(parameter.dtype).removeprefix("torch."), *shape]
         for parameter in live.parameters_of(optimizer)
     ]
-    attrs: dict[str, Any] = {"optimizer": kinds.class_of(optimizer), "settings": kinds.settings_of(optimizer)}
-    attrs["forms"] = forms
-    if kinds.required_slots(optimizer) is None:  # PyTorch's own have neither of these.
-        attrs |= {key: found for key, found in _odd_slots(optimizer, state).items() if found}
-    return attrs
+    return {"optimizer": kinds.class_of(optimizer), "settings": kinds.settings_of(optimizer), "forms": forms}
 
 
-def _odd_slots(optimizer: torch.optim.Optimizer, state: dict[Any, Any]) -> dict[str, Any]:
-    """A product rounds otherwise when a factor lies in another order, and eigenvectors come column by column."""
+def odd_slots(optimizer: torch.optim.Optimizer, state: dict[Any, Any], classes: Classes) -> dict[str, Any]:
+    """More attrs, if it has such slots. `state` is its state dict.
+
+    A product rounds otherwise when a factor lies in another order, and eigenvectors come column by column.
+    """
     reordered, objects = set(), set()
     for parameter, slots in (item for own in live.states_of(optimizer) for item in own.items()):
-        for key, slot in _leaves(slots, ""):
-            if not isinstance(slot, torch.Tensor):
-                objects |= {key} if hasattr(slot, "load_state_dict") or isinstance(slot, torch.Generator) else set()
-            elif slot.layout is torch.strided and not slot.is_contiguous() and not _lies_as(slot, parameter):
+        for key, slot in _values_in(slots, classes):
+            if hasattr(slot, "load_state_dict") or isinstance(slot, torch.Generator):
+                objects.add(key)
+            elif isinstance(slot, torch.Tensor) and _lies_in_its_own_order(slot, parameter):
                 reordered.add(id(slot))
-    strides = {name: list(slot.stride()) for name, slot in _leaves(state, "") if id(slot) in reordered}
-    return {"strides": strides, "objects": sorted(objects)}
+    strides = {name: list(slot.stride()) for name, slot in _values_in(state, classes) if id(slot) in reordered}
+    return {key: found for key, found in (("strides", strides), ("objects", sorted(objects))) if found}
 
 
-def _lies_as(slot: torch.Tensor, parameter: object) -> bool:
-    return isinstance(parameter, torch.Tensor) and (slot.shape, slot.stride()) == (parameter.shape, parameter.stride())
+def _lies_in_its_own_order(slot: torch.Tensor, parameter: object) -> bool:
+    if slot.layout is not torch.strided or slot.is_contiguous():
+        return False
+    return not isinstance(parameter, torch.Tensor) or (slot.shape, slot.stride()) != (
+        parameter.shape,
+        parameter.stride(),
+    )
 
 
-def _leaves(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, dict | list | tuple | collections.deque):
-        yield name, value
-    elif depth < 8:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, f"{name}/{key_name(key)}" if depth else key_name(key), depth + 1)
+def _values_in(value: Any, classes: Classes, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The value and all that it holds, by name."""
+    yield "/".join(path), value
+    if len(path) < _DEEPEST and not is_data(value):
+        is_object = type(value) not in KINDS and classes.can_make(type(value))
+        for key, item in (instances.attributes_of(value) if is_object else live.items_of(value)).items():
+            yield from _values_in(item, classes, (*path, key_name(key)))

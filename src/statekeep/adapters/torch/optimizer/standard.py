@@ -1,14 +1,16 @@
 """Make the state dict of PyTorch's layout that an optimizer is handed: its settings, and each parameter's slots."""
 
+import enum
 from typing import Any
 
 from statekeep.adapters.base import MatchContext
-from statekeep.adapters.torch.optimizer import kinds, live, slots
+from statekeep.adapters.torch.optimizer import casts, kinds, live, slots
 from statekeep.adapters.torch.optimizer.fit import Fit, Parameter
+from statekeep.adapters.torch.optimizer.objects import holds_an_object
 from statekeep.adapters.torch.optimizer.pairing import StoredParameter
 from statekeep.adapters.torch.optimizer.slots import Owner, Planned, SlotReader
 from statekeep.snapshot.arrays import Array
-from statekeep.snapshot.tree import key_name
+from statekeep.snapshot.tree import Branch, Node, key_name
 
 
 class StandardPart:
@@ -38,15 +40,21 @@ class StandardPart:
         for key in self._left_behind(group, name) | fit.filled_on_load[number]:
             del planned[key]
         for key, node in fit.items(name).items():
-            is_tensor = type(node) is Array and node.kind == "torch"  # As a rate that an optimizer adapts becomes.
             try:
-                value = context.plan_build(f"{name}/{key_name(key)}", node, None if is_tensor else group.get(key))
+                value = self._plan_setting(f"{name}/{key_name(key)}", node, group.get(key))
             except ValueError as error:
                 context.note_mismatch(f"{name}/{key_name(key)}", str(error))
                 continue
             if key not in self._own_keys:
                 planned[key] = value
         return planned
+
+    def _plan_setting(self, name: str, node: Node, old: Any) -> Planned:
+        is_to_fill = holds_an_object(old) and not isinstance(old, enum.Enum)
+        if type(node) is Branch and (is_to_fill or self._reader.makes_objects(node)):
+            return self._reader.plan(name, node, old)
+        is_tensor = type(node) is Array and node.kind == "torch"  # As a rate that an optimizer adapts becomes.
+        return self._context.plan_build(name, node, None if is_tensor else old)
 
     def _left_behind(self, group: dict[Any, Any], name: str) -> set[Any]:
         """The keys that steps may have added since the file was saved, such as a group's own counter."""
@@ -87,9 +95,7 @@ class StandardPart:
                 self._other_state[key] = slots.constant(own[key])
         for key, node in fit.items(fit.slots_name).items():
             if key_name(key) not in of_parameters and key not in fit.keys:
-                self._other_state[key] = self._reader.plan(
-                    f"{fit.slots_name}/{key_name(key)}", node, own.get(key), None
-                )
+                self._other_state[key] = self._reader.plan(f"{fit.slots_name}/{key_name(key)}", node, own.get(key))
 
     def make(self) -> dict[str, Any]:
         self._given = {key: slots.values_of(planned) for key, planned in self._slots.items()}
@@ -112,7 +118,7 @@ class StandardPart:
                 floats_too = not self._has_own_loader or _keeps_its_dtype(parameter, pair)
                 for state in states:
                     loaded = state.get(parameter.tensor)
-                    slots.without_casts(loaded, self._given[key], parameter.tensor, floats_too=floats_too)
+                    casts.undone(loaded, self._given[key], parameter.tensor, floats_too=floats_too)
 
 
 def _keeps_its_dtype(parameter: Parameter, pair: StoredParameter) -> bool:

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 from statekeep.errors import listing, warn
 from statekeep.formats.common.pickle import ndarrays
 from statekeep.formats.common.pickle.unpickler import Global, Record
+from statekeep.snapshot import instances
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Node
 from statekeep.snapshot.values import Tagged, is_key
 
 Rule = Callable[["Interpreter", Record], Any]
+
+_UNFINISHED = object()
 
 
 class WithSiblings(NamedTuple):
@@ -24,10 +27,12 @@ class WithSiblings(NamedTuple):
 
 
 class Interpreter:
-    def __init__(self, where: str, rules: Mapping[str, Rule]) -> None:
-        self.where = where
+    def __init__(self, where: str, rules: Mapping[str, Rule], part: str = "") -> None:
+        """`part` tells this pickle's objects from those of others that go into the same tree."""
+        self.where, self._part = where, part
         self._rules = {**STANDARD, **rules}
         self._done: dict[int, tuple[object, Any]] = {}
+        self._cycles = 0
         self.unknown: dict[str, None] = {}
         self._modules = 0
 
@@ -43,8 +48,11 @@ class Interpreter:
         if type(raw) in (type(None), bool, int, float, str, bytes, bytearray, Array):
             return raw
         if id(raw) not in self._done:
-            self._done[id(raw)] = raw, None  # What refers back to its own container is read as None.
+            self._done[id(raw)] = raw, _UNFINISHED
             self._done[id(raw)] = raw, self._convert(raw)
+        if self._done[id(raw)][1] is _UNFINISHED:  # What refers back to its own container is read as None.
+            self._cycles += 1
+            return None
         return self._done[id(raw)][1]
 
     def _convert(self, raw: Any) -> Any:
@@ -60,7 +68,7 @@ class Interpreter:
             return (rule and rule(self, Record(raw.name, ()))) or Tagged("class", raw.name)
         if type(raw) is not Record:
             raise ValueError("its pickle holds something that is not a value")
-        return self._rules.get(raw.name, Interpreter._fields)(self, raw)
+        return self._rules.get(raw.name, Interpreter.fields)(self, raw)
 
     def key(self, raw: Any) -> Any:
         value = self.value(raw)
@@ -74,7 +82,8 @@ class Interpreter:
     def mapping(self, raw: Mapping[Any, Any]) -> dict[Any, Any]:
         return _spread({self.key(key): self.value(item) for key, item in raw.items()})
 
-    def _fields(self, record: Record) -> Any:
+    def fields(self, record: Record) -> Any:
+        """An object of a class that has no rule."""
         state = attributes(record)
         if {"_parameters", "_buffers", "_modules"} <= state.keys():
             return Branch("ordered", self.mapping(self._module_state(record, "")))
@@ -87,7 +96,9 @@ class Interpreter:
                 fields.setdefault(name, extra)
         if record.state is not None and not state:
             fields.setdefault("state", record.state)
-        return Branch("object", self.mapping(fields))
+        attrs = {instances.CLASS: record.name, instances.IDENTITY: f"{self._part}{len(self._done)}"}
+        cycles, items = self._cycles, self.mapping(fields)
+        return Branch("object", items, attrs if self._cycles == cycles else None)  # With a link cut, it cannot be made.
 
     def _module_state(self, module: Record, prefix: str) -> dict[str, Any]:
         """What a whole `nn.Module` would give as its `state_dict`."""
@@ -167,7 +178,7 @@ def _moment(interpreter: Interpreter, record: Record) -> Any:
     cls = getattr(datetime, record.name.rpartition(".")[2])
     zone = record.args[1] if len(record.args) > 1 else None
     if zone is not None and zone.name != "datetime.timezone":
-        return interpreter._fields(record)
+        return interpreter.fields(record)
     zones = [datetime.timezone(interpreter.value(zone.args[0]))] if zone else []
     moment = cls(bytes(ndarrays.raw_bytes(record.args[0])), *zones)
     return cls.fromisoformat(moment.isoformat())  # The pickled form is taken unchecked.
