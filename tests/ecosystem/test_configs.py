@@ -190,3 +190,9 @@ def test_a_field_that_changes_its_class_in_a_run_resumes(tmp_path):
         return repr(recipe)
 
     assert_resumes_exactly(program, tmp_path, 3)
+
+
+def test_an_outermost_model_of_another_class_warns(tmp_path):
+    sk.save(SGD(lr=0.5), tmp_path / "a")
+    with pytest.warns(sk.CheckpointWarning, match="class SGD in the file, Adam in the target"):
+        assert sk.load(tmp_path / "a", like=Adam()) == Adam(lr=0.5)

@@ -84,3 +84,34 @@ def test_a_run_resumes(tmp_path):
         return arrays(state)
 
     assert_resumes_exactly(program, tmp_path, 2)
+
+
+class Block(eqx.Module):
+    norm: eqx.nn.LayerNorm
+    option: object = eqx.field(static=True)
+
+
+def test_another_static_field_warns_by_its_name(tmp_path):
+    sk.save(Block(eqx.nn.LayerNorm(2, eps=0.5), None), tmp_path / "a")
+    with pytest.warns(sk.CheckpointWarning, match="norm/eps +0.5 in the file, 0.25 in the target"):
+        assert sk.load(tmp_path / "a", like=Block(eqx.nn.LayerNorm(2, eps=0.25), None)).norm.eps == 0.25
+
+
+@pytest.mark.parametrize(
+    ("saved", "same", "other"),
+    [
+        (1, 1.0, 2),
+        (lambda: 1, lambda: 1, jax.nn.relu),
+        (object(), object(), None),
+        ({"a": 1, "b": {2, 3}}, {"b": {3, 2}, "a": 1}, {"a": 1, "b": {2}}),
+        (functools.partial(print, end=""), functools.partial(print, end=""), functools.partial(print, end="!")),
+        ((*range(99), 1), [*range(99), 1], (*range(99), 2)),
+        (NoPytree(1), NoPytree(1), NoPytree(2)),
+    ],
+)
+def test_static_fields_are_compared_by_what_a_new_process_would_have_too(saved, same, other, tmp_path):
+    norm = eqx.nn.LayerNorm(2)
+    sk.save(Block(norm, saved), tmp_path / "a")
+    assert sk.load(tmp_path / "a", like=Block(norm, same)).option is same
+    with pytest.warns(sk.CheckpointWarning, match="option .* in the file"):
+        sk.load(tmp_path / "a", like=Block(norm, other))

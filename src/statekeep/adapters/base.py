@@ -161,6 +161,19 @@ class CustomMatch(Protocol):
         """Called once the arrays have been read. Gives the object its state, and returns the object."""
 
 
+class Backup(Protocol):
+    """A way to put an object back as it was."""
+
+    @property
+    def is_possible(self) -> bool: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def take(self) -> Callable[[], None]:
+        """Copy the object's state. The result puts it back."""
+
+
 @dataclasses.dataclass
 class LiveBranch:
     """A live object that holds other values, taken apart. Saving and restoring both work from this."""
@@ -198,6 +211,8 @@ class LiveBranch:
     """Gives the branch to save in this one's place, where the items depend on the state's stateful objects."""
     names_on_meta: Callable[[], list[str]] | None = None
     """The names, within a model, of the arrays that have no memory behind them."""
+    backup: Backup | None = None
+    """For a model whose `load` runs code that may raise an error when it is half done."""
 
 
 def generator_branch(state: Items, load: Callable[[Any], object]) -> LiveBranch:
@@ -211,6 +226,9 @@ def generator_branch(state: Items, load: Callable[[Any], object]) -> LiveBranch:
         differs_by_rank=True,
     )
 
+
+CLASS_ATTR, STATIC_ATTR = "class", "static"
+"""A dataclass's name, and a pytree's static fields as text. A restore compares them, and cannot change them."""
 
 WRAPPED_KEY = "value"
 """A branch's items are a dict, so a state that is no dict is stored under this key."""

@@ -8,7 +8,7 @@ import types
 from collections.abc import Mapping, MutableMapping, MutableSequence
 from typing import Any
 
-from statekeep.adapters.base import Adapter, Attrs, Items, LiveBranch
+from statekeep.adapters.base import CLASS_ATTR, Adapter, Attrs, Items, LiveBranch
 from statekeep.snapshot.tree import KINDS, Branch
 
 _FACTORIES: dict[Any, type] = {cls.__name__: cls for cls in (int, float, str, list, dict, set)}
@@ -24,10 +24,12 @@ def as_branch(value: Any) -> LiveBranch | None:
     cls = type(value)
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        return _fields_branch(value, "object", names, frozen=cls.__dataclass_params__.frozen)
+        return _fields_branch(
+            value, "object", names, {CLASS_ATTR: cls.__name__}, frozen=cls.__dataclass_params__.frozen
+        )
     for namespace, kind in _NAMESPACES.items():
         if isinstance(value, namespace):
-            return _fields_branch(value, kind, list(vars(value)), frozen=False)
+            return _fields_branch(value, kind, list(vars(value)), {}, frozen=False)
     if isinstance(value, tuple):
         if hasattr(cls, "_fields"):
             items = dict(zip(cls._fields, value, strict=True))
@@ -92,7 +94,7 @@ def refill(container: Any, items: Items) -> Any:
     return container
 
 
-def _fields_branch(value: Any, kind: str, names: list[str], *, frozen: bool) -> LiveBranch:
+def _fields_branch(value: Any, kind: str, names: list[str], attrs: Attrs, *, frozen: bool) -> LiveBranch:
     def assign(target: Any, items: Items) -> Any:
         for name in set(names).difference(items):
             object.__delattr__(target, name)
@@ -103,6 +105,7 @@ def _fields_branch(value: Any, kind: str, names: list[str], *, frozen: bool) -> 
     return LiveBranch(
         kind,
         {name: getattr(value, name) for name in names},
+        attrs=attrs,
         load=None if frozen else lambda new, _: assign(value, new),
         rebuild=lambda new: assign(copy.copy(value), new),
     )

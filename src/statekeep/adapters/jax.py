@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from statekeep.adapters import functions, numpy
+from statekeep.adapters import functions, numpy, static_fields
 from statekeep.adapters.base import Adapter, ArrayType, Attrs, Items, LiveBranch, ReadTarget, Refused, Role
 from statekeep.adapters.stand_ins import with_stand_ins
 from statekeep.adapters.versions import FLAX, JAX
@@ -136,7 +136,10 @@ def _pytree_branch(value: Any) -> LiveBranch | None:
     if children and not children[0][0]:  # It is a leaf to JAX.
         return None
     items = {_child_key(path[0]): child for path, child in children}
-    live = LiveBranch("object", items, rebuild=lambda new: structure.unflatten([new[key] for key in items]))
+    attrs = static_fields.attrs_of(value, items)
+    live = LiveBranch(
+        "object", items, attrs=attrs, rebuild=lambda new: structure.unflatten([new[key] for key in items])
+    )
     return with_stand_ins(live, _function_branch)
 
 

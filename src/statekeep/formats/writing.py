@@ -80,7 +80,11 @@ def _own_tree(tree: Node, dest: Destination) -> Node:
         return tree
     if running.nbytes_at_top(tree) <= _MOST_INLINE:
         return running.changed_at_top(tree, running.inline)
-    warn(f'{dest.place} has no room for the running values of its metrics. To keep them, save {{"model": model}}.')
+    rows = listing([(running.metric_name(key) or "the model", "") for key in running.keys_in(tree)])
+    warn(
+        f"{dest.place} is just a model, so it has room for {_MOST_INLINE >> 20} MiB of values outside its state dict. "
+        f'The running values of these are left out:\n{rows}\nTo keep them, save {{"model": model}}.'
+    )
     return running.dropped(tree)
 
 

@@ -29,6 +29,7 @@ def read_arrays(match: Match) -> None:
     try:
         match.snapshot.check()
         with gc_paused():
+            match.undo.back_up()
             transfer.fill(match.reads)
     except CorruptCheckpointError as error:
         if match.copy:
@@ -38,4 +39,5 @@ def read_arrays(match: Match) -> None:
 
 def update_objects(match: Match) -> Any:
     """Returns the target, or its filled copy."""
+    match.undo.load_models()
     return match.update.apply() if match.update else match.target

@@ -9,6 +9,7 @@ from statekeep.adapters.base import ReadTarget
 from statekeep.objects import coercion
 from statekeep.objects.build import Builder
 from statekeep.objects.leeway import Leeway
+from statekeep.objects.undo import Undo
 from statekeep.objects.updates import Update
 from statekeep.snapshot.arrays import Array, LivePiece
 from statekeep.snapshot.index import NameIndex, names_under
@@ -38,6 +39,10 @@ class Findings:
     cast: list[str] = dataclasses.field(default_factory=list)
     sharded: list[str] = dataclasses.field(default_factory=list)
     """The arrays of which this process has only a part."""
+    overwriting: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    """The weights that are loaded over one that they are tied to in the target, with that one's name."""
+    kept: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    """The classes and static fields that stay the target's although the file has others, with the difference."""
     warnings: list[str] = dataclasses.field(default_factory=list)
     """What to say, after the file's name, if the match is applied."""
 
@@ -58,6 +63,7 @@ class Ledger:
         self.findings = Findings(unused=dict.fromkeys(self.stored.leaves), name_filter=name_filter)
         self.leeway, self.keeps_what_fits = leeway, leeway.keeps_what_fits
         self._source, self._builder = snapshot.source, Builder(snapshot.source)
+        self.undo = Undo()
         self._may_be_absent: set[str] = set()
         for name, finish in leeway.finishers.items():
             if name in self.stored:
@@ -127,6 +133,8 @@ class Ledger:
             self.findings.cast.append(name)
         if target.piece.box is not None:
             self.findings.sharded.append(name)
+        if not target.replaces:
+            self.undo.in_place[name] = target.piece
         self._reads.append((array, target.piece))
         self.note_restored(name)
 

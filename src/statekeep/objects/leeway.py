@@ -12,7 +12,8 @@ class Leeway:
     finishers: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
     """By name, what turns a new value of a standard type into the type that it was saved from."""
     keeps_ties: bool = False
-    """Whether a new entry that is tied to another in the file shares that one's memory in the target."""
+    """Whether ties must come out as the file has them. A new entry then shares the memory of one that it is tied to,
+    and a model's tied weights take no two values."""
     keeps_what_fits: bool = False
     """Whether an optimizer with other parameters than the file's gets the slots of those that they share."""
 

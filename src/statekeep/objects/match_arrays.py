@@ -1,27 +1,25 @@
-"""Match the target's arrays with the file's: shapes, dtypes and ties."""
+"""Match the target's arrays with the file's, ties included."""
 
 import functools
 from collections.abc import Hashable, Set
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from statekeep.adapters.base import ArrayType, DoesNotFit
-from statekeep.objects import updates
+from statekeep.objects import casts, updates
 from statekeep.objects.ledger import Ledger
+from statekeep.objects.mode import Mode
 from statekeep.objects.updates import Update
-from statekeep.snapshot import composites, dtypes, transfer
+from statekeep.snapshot import composites, transfer
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Node
 
 _ABSENT: Node = object()
-_MOST_TO_CONVERT = 64 << 20
 
 
 class _Place(NamedTuple):
     name: str
     stored: Node
-    may_untie: bool
+    mode: Mode
 
 
 class _Matched(NamedTuple):
@@ -40,12 +38,12 @@ class ArrayMatcher:
         """By identity, the places of each array that the file has under several of its names."""
         self._matched: dict[Hashable, _Matched] = {}
         """By identity, each live array under the first of its names that the file has."""
+        self._overwritten: set[Hashable] = set()
+        """The identities of a model's weights that the file has several values for."""
         self._not_in_file: list[tuple[Hashable, str]] = []
 
-    def match(
-        self, array_type: ArrayType, value: Any, name: str, *, copy: bool, is_in_model: bool, may_untie: bool
-    ) -> Update | None:
-        ledger, identity = self._ledger, array_type.identity(value)
+    def match(self, array_type: ArrayType, value: Any, name: str, mode: Mode) -> Update | None:
+        ledger, identity, copy = self._ledger, array_type.identity(value), mode.copy
         ledger.note_array(name, value, identity)
         stored = ledger.stored.leaves.get(name, _ABSENT)
         if stored is _ABSENT and composites.description(branch := ledger.stored.branches.get(name or None)):
@@ -56,15 +54,18 @@ class ArrayMatcher:
             is_replaced = copy or not array_type.fills_in_place(value)
             return Update(lambda: self._result(identity, value), False) if is_replaced else None
 
-        place = _Place(name, stored, may_untie)
+        place = _Place(name, stored, mode)
         if name in self._untied:
             identity, copy = (identity, id(stored)), True
+        overwrites = False
         if (tied := self._matched.get(identity)) is not None:
             self._tied.setdefault(identity, [tied.place]).append(place)
-            if _same_entry(tied.stored, stored):
+            if identity not in self._overwritten and _same_entry(tied.place.stored, stored):
                 ledger.findings.restored += ledger.mark_used(name)
                 return tied.update
-            if not copy and array_type.fills_in_place(value):
+            if overwrites := mode.is_in_model and tied.place.mode.is_in_model and not ledger.leeway.keeps_ties:
+                copy = True  # The model's own loader then copies it over the other.
+            elif not copy and array_type.fills_in_place(value):
                 ledger.note_mismatch(
                     name, f"tied to {tied.place.name} in the target, and different from it in the file"
                 )
@@ -78,33 +79,36 @@ class ArrayMatcher:
                 target = array_type.target(value, copy=copy)
                 wanted = target.array
                 if type(stored) is not Array or stored.shape != wanted.shape or stored.dtype != wanted.dtype:
-                    stored = self._converted(name, stored, wanted, is_in_model=is_in_model)
+                    is_weight = "parameter" in array_type.traits(value).split()
+                    stored = casts.fitted(
+                        stored,
+                        wanted,
+                        exact_types=ledger.exact_types,
+                        is_in_model=mode.is_in_model,
+                        is_weight=is_weight,
+                    )
                 ledger.plan_read(name, stored, target)
                 update = updates.finish_array(target)
         except DoesNotFit as reason:
             ledger.note_mismatch(name, str(reason))
             return None
+        if tied is not None and overwrites:
+            self._overwritten.add(identity)
+            ledger.findings.overwriting.append((name, tied.place.name))
         self._matched.setdefault(identity, _Matched(place, stored, value, update))
         return update
-
-    def _converted(self, name: str, stored: Node, wanted: Array, *, is_in_model: bool) -> Array:
-        if is_in_model and type(stored) is Array and (same := _same_values(stored, wanted)) is not None:
-            if same.dtype != stored.dtype:
-                self._ledger.findings.cast.append(name)
-            stored = same
-        return _fitted(stored, wanted, exact_types=self._ledger.exact_types)
 
     def names_to_untie(self) -> set[str]:
         """The places that may be untied, of the arrays that the file does not have tied."""
         broken = (places for places in self._tied.values() if self._are_apart_in_file(places))
-        return {place.name for places in broken for place in places if place.may_untie}
+        return {place.name for places in broken for place in places if place.mode.may_untie}
 
     def _are_apart_in_file(self, places: list[_Place]) -> bool:
         """Two equal arrays that were saved apart may each be changed in place later."""
-        loose = {id(place.stored) for place in places if place.may_untie}
-        if len(loose) > 1 and self._ledger.exact_types:
+        untiable = {id(place.stored) for place in places if place.mode.may_untie}
+        if len(untiable) > 1 and self._ledger.exact_types:
             return True
-        return bool(loose) and not all(_same_entry(places[0].stored, place.stored) for place in places[1:])
+        return bool(untiable) and not all(_same_entry(places[0].stored, place.stored) for place in places[1:])
 
     def note_missing(self) -> None:
         """Called after the walk, since a tied array needs only one of its names in the file."""
@@ -128,39 +132,3 @@ def _same_entry(first: Node, second: Node) -> bool:
         same_keys = first.items.keys() == second.items.keys()
         return same_keys and all(_same_entry(node, second.items[key]) for key, node in first.items.items())
     return transfer.same_bytes(first, second) if type(first) is Array else bool(first == second)
-
-
-def _same_values(stored: Array, wanted: Array) -> Array | None:
-    """A model's mask or counter in the type that the model has for it now, if that changes no value."""
-    if stored.shape == (1,) and not wanted.shape:
-        stored = Array(stored.dtype, (), stored.pieces)
-    if stored.shape != wanted.shape or stored.dtype == wanted.dtype or wanted.dtype.kind not in "biu":
-        return stored
-    if stored.nbytes > _MOST_TO_CONVERT or not (stored.dtype.kind in "biu" or dtypes.is_float(stored.dtype)):
-        return None
-    values = stored.numpy()
-    with np.errstate(all="ignore"):
-        converted = values.astype(wanted.dtype)
-    return Array.of(converted) if (converted == values).all() else None
-
-
-def _fitted(stored: Node, wanted: Array, *, exact_types: bool) -> Array:
-    """A stored entry that differs from `wanted` in type, shape or dtype, as an array that can fill it."""
-    if found := composites.description(stored):
-        raise DoesNotFit(f"{found} in the file, an ordinary array of shape {wanted.shape} in the target")
-    is_one_number = wanted.nbytes == wanted.dtype.itemsize
-    if type(stored) is not Array:
-        if is_one_number and type(stored) in (bool, int, float):
-            with np.errstate(all="ignore"):
-                values = np.full(wanted.shape, stored).astype(wanted.dtype)
-            if dtypes.is_float(wanted.dtype) or values.item() == stored:
-                return Array.of(values)
-        raise DoesNotFit(f"a plain value in the file, an array of shape {wanted.shape} in the target")
-    # Some formats have no arrays without dimensions, and store them with shape (1,).
-    if stored.shape != wanted.shape and not (is_one_number and not exact_types and stored.shape == (1,)):
-        raise DoesNotFit(f"shape {stored.shape} in the file, {wanted.shape} in the target")
-    if stored.dtype != wanted.dtype and not (dtypes.is_float(stored.dtype) and dtypes.is_float(wanted.dtype)):
-        raise DoesNotFit(
-            f"dtype {dtypes.name_of(stored.dtype)} in the file, {dtypes.name_of(wanted.dtype)} in the target"
-        )
-    return stored if stored.shape == wanted.shape else Array(stored.dtype, wanted.shape, stored.pieces)

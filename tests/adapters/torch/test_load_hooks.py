@@ -143,6 +143,9 @@ CASES = {
     "drop": (lambda: nn.Linear(2, 2), lambda: hooked(nn.Linear(2, 2, False), lambda _, s, p: s.pop(p + "bias"))),
     "mask of another type": (lambda: with_buffer(torch.eye(2).byte()), lambda: with_buffer(torch.ones(2, 2).bool())),
     "counter of another type": (lambda: with_buffer(torch.tensor([7.0]).half()), lambda: with_buffer(torch.tensor(0))),
+    "mask as floats": (lambda: with_buffer(torch.eye(2).byte()), lambda: with_buffer(torch.ones(2, 2))),
+    "counts as bfloat16": (lambda: with_buffer(torch.arange(9)), lambda: with_buffer(torch.ones(9).bfloat16())),
+    "reals as complex": (lambda: with_buffer(torch.rand(2)), lambda: with_buffer(torch.ones(2).cdouble())),
     "forgive": (lambda: nn.Linear(2, 2, bias=False), lambda: forgiving(nn.Linear(2, 2))),
 }
 
@@ -220,10 +223,63 @@ def test_a_module_that_refuses_values_changes_nothing(path):
     assert_same(target.state_dict(), before)
 
 
-def test_values_that_a_cast_would_change_are_a_mismatch(path):
-    sk.save(with_buffer(torch.tensor([0.5])), path)
-    with pytest.raises(sk.MismatchError, match="mask +dtype float32"):
-        sk.restore(with_buffer(torch.tensor([1])), path)
+@pytest.mark.parametrize(
+    ("value", "saved", "wanted"),
+    [
+        (0.5, torch.float32, torch.int64),
+        (2, torch.int64, torch.bool),
+        (-1, torch.int8, torch.uint8),
+        (257, torch.int64, torch.bfloat16),
+        (2**53 + 1, torch.int64, torch.float64),
+        (1j, torch.complex64, torch.float32),
+    ],
+)
+def test_values_that_a_cast_would_change_are_a_mismatch(value, saved, wanted, path):
+    sk.save(with_buffer(torch.tensor([0, value], dtype=saved)), path)
+    with pytest.raises(sk.MismatchError, match="mask +dtype .* a cast would change"):
+        sk.restore(with_buffer(torch.zeros(2, dtype=wanted)), path)
+
+
+def test_integers_fill_a_weight_unless_they_may_be_quantized(path):
+    sk.save({"weight": torch.eye(2).long()}, path)
+    target = nn.Linear(2, 2, bias=False)
+    assert sk.restore(target, path).cast == ["weight"]
+    assert_same(target.weight.data, torch.eye(2))
+    sk.save({"weight": torch.eye(2).char()}, path)
+    with pytest.raises(sk.MismatchError, match="may be quantized"):
+        sk.restore(target, path)
+
+
+def three(*, is_tied, device="cpu"):
+    model = nn.Sequential(*(nn.Linear(2, 2, device=device) for _ in range(3)))
+    if is_tied:
+        model[1].weight = model[2].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize("last_is_as_first", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "hooked", "meta"])
+def test_of_several_values_for_a_tied_weight_the_last_counts_with_a_warning(kind, last_is_as_first, path):
+    saved, control = three(is_tied=False), three(is_tied=True)
+    if last_is_as_first:
+        saved[2].weight = saved[0].weight
+    sk.save(saved, path)
+    control.load_state_dict(saved.state_dict())
+    target = three(is_tied=True, device="meta" if kind == "meta" else "cpu")
+    with pytest.warns(sk.CheckpointWarning, match="1.weight +overwrote 0.weight"):
+        sk.restore(hooked(target, lambda *_: None) if kind == "hooked" else target, path)
+    assert_same(target.state_dict(), control.state_dict())
+    assert target[0].weight is target[2].weight
+
+
+def test_a_run_does_not_resume_trained_weights_into_one(tmp_path):
+    with sk.Run(tmp_path, {"model": three(is_tied=False)}, every=1) as run:
+        list(run.steps(1))
+    with (
+        pytest.raises(sk.MismatchError, match="tied to model/0.weight"),
+        sk.Run(tmp_path, {"model": three(is_tied=True)}),
+    ):
+        pass
 
 
 def test_a_lenient_restore_reports_what_pytorch_does(path):

@@ -20,6 +20,11 @@ def name_of(cls: type) -> str:
     return f"{cls.__module__} {cls.__qualname__}"
 
 
+def bare_name(name: str) -> str:
+    """Of what `name_of` gave. A generic model's arguments are left out."""
+    return name.partition(" ")[2].partition("[")[0].rpartition(".")[2]
+
+
 def stored_class(node: Branch, annotation: object, current: type | None = None) -> Any:
     """None if there is no choice to make. ValueError if there is one, and the file's class is not on offer."""
     if ATTR not in node.attrs:

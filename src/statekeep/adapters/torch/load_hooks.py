@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -49,6 +49,8 @@ class Plan:
     of_stored_version: set[str] = dataclasses.field(default_factory=set)
     """The modules whose entries are not what they would save, so that their own version must not stand in."""
     is_strict: bool = True
+    may_raise: bool = False
+    """Whether the load runs code of which nothing is known."""
 
 
 class Planner:
@@ -73,14 +75,16 @@ class Planner:
 
     def plan(self, any_shape: frozenset[str], left_out: set[str]) -> Plan:
         """`left_out` has the names that `load_state_dict` will not be given."""
-        found = ((path, _load_code(module, path)) for path, module in self._names.modules.items())
-        hosts = {path: code for path, code in found if code is not None}
+        found = ((path, _LoadCode.of(module, path)) for path, module in self._names.modules.items())
+        hosts = {path: code for path, code in found if code.before or code.after}
+        has_extra_state = any(name.endswith(private.EXTRA_STATE_SUFFIX) for name in any_shape)
+        self._plan.may_raise = has_extra_state or any(_has_unknown(code.before + code.after) for code in hosts.values())
         every = sorted((self._stored.keys() | self._items.keys()) - left_out) if hosts else []
         done: tuple[str, ...] = ()
         for path, code in hosts.items():
             start = f"{path}.".lstrip(".")
             names = every[bisect.bisect_left(every, start) : bisect.bisect_left(every, f"{path}/") if path else None]
-            may_edit = not all(origin.startswith(_LEAVE_VALUES_ALONE) for origin in code)
+            may_edit = _has_unknown(code.before)
             if may_edit:
                 self._plan.hooked.update(names)
             if path.startswith(done):
@@ -177,7 +181,10 @@ class Planner:
         self, outcome: rehearsal.Outcome, names: list[str], given: list[str], any_shape: frozenset[str]
     ) -> None:
         plan, context = self._plan, self._context
-        missing, unexpected, direct, written = (set(map(self._names.name, keys)) for keys in outcome[:4])
+        missing, unexpected, direct, written = (
+            set(map(self._names.name, keys))
+            for keys in (outcome.missing, outcome.unexpected, outcome.direct, outcome.written)
+        )
         plan.is_strict &= not missing and not unexpected
         for name in set(names).difference(given):
             plan.withheld.add(name)
@@ -202,11 +209,7 @@ class Planner:
             )
 
     def _can_rehearse(self, path: str) -> bool:
-        """Sharded and scripted modules keep their tensors in places where no stand-in can be put."""
-        host = self._names.modules[path]
-        if any(isinstance(each, torch.jit.ScriptModule) or private.is_fsdp(each) for each in host.modules()):
-            return False
-        return not any(map(tensors.is_distributed, host.parameters()))
+        return rehearsal.is_possible(self._names.modules[path])
 
     def _rehearse(self, path: str, names: list[str], given: list[str], *, is_migration: bool) -> rehearsal.Outcome:
         host, key_of = self._names.modules[path], self._names.key
@@ -237,13 +240,23 @@ def detached(entry: Any) -> Any:
     return entry.detach() if entry.requires_grad or type(entry) is torch.nn.Parameter else entry
 
 
-def _load_code(module: torch.nn.Module, path: str) -> list[str] | None:
-    """The Python modules whose code a host runs before or as it loads. None if it is no host."""
-    before, after = private.load_hooks(module)
-    if not path:  # PyTorch calls this only on the outermost module.
-        before.append(module.load_state_dict)
-    origins = _origins(before)
-    return origins if origins or (after and _origins(after)) else None
+class _LoadCode(NamedTuple):
+    """The Python modules whose code runs when a PyTorch module is loaded. A host has some."""
+
+    before: list[str]
+    """Before it is given its entries, or as it takes them."""
+    after: list[str]
+
+    @classmethod
+    def of(cls, module: torch.nn.Module, path: str) -> "_LoadCode":
+        before, after = private.load_hooks(module)
+        if not path:  # PyTorch calls this only on the outermost module.
+            before.append(module.load_state_dict)
+        return cls(_origins(before), after and _origins(after))
+
+
+def _has_unknown(origins: list[str]) -> bool:
+    return not all(origin.startswith(_LEAVE_VALUES_ALONE) for origin in origins)
 
 
 def _origins(hooks: list[Any]) -> list[str]:

@@ -14,6 +14,7 @@ from statekeep.adapters.base import Attrs, Items, LiveBranch, MatchContext, Role
 from statekeep.adapters.registered import PerRank
 from statekeep.adapters.torch import bnb, load_hooks, private, tensors
 from statekeep.adapters.torch.adalora import values as adalora
+from statekeep.adapters.torch.backup import ModuleBackup
 from statekeep.adapters.torch.metrics import values as metrics
 from statekeep.adapters.torch.module_names import Names
 from statekeep.adapters.torch.wrappers import without_wrappers
@@ -101,6 +102,7 @@ class ModelState:
             load=functools.partial(self._load, plan, set_values),
             any_shape=self._any_shape,
             read_into_copies=frozenset(plan.copied),
+            backup=ModuleBackup(self._module, is_quantized=bool(self._quantized)) if plan.may_raise else None,
         )
 
     def _load(
@@ -156,6 +158,13 @@ class Model(TrainingObject):
     def weights(self) -> list[Any]:
         return list(self._module.parameters())
 
+    def named_tensors(self) -> dict[str, Any]:
+        tensors = (*self._module.named_parameters(), *self._module.named_buffers())
+        return {without_wrappers(name): tensor for name, tensor in tensors}
+
+    def trained_tensors(self) -> list[Any]:
+        return [*(weight for weight in self.weights() if weight.requires_grad), *self._module.buffers()]
+
     def switches(self) -> dict[str, bool]:
         return {name: getattr(owner, attribute) for name, owner, attribute in self._switches()}
 
@@ -180,5 +189,5 @@ def _state_dict(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def _names_on_meta(module: torch.nn.Module) -> list[str]:
-    tensors = (*module.named_parameters(), *module.named_buffers())
-    return [without_wrappers(name) for name, tensor in tensors if tensor.is_meta]
+    named = (*module.named_parameters(), *module.named_buffers())
+    return [without_wrappers(name) for name, tensor in named if tensor.is_meta]

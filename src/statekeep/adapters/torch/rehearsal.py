@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from statekeep.adapters.torch import composites, private
+from statekeep.adapters.torch import composites, private, tensors
 from statekeep.adapters.torch.composite_parts import is_composite
 
 LARGE = 1 << 20
 """From this many bytes on, a tensor's stand-in is zeros that take no memory."""
 
-_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
+CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
 _SEE_NO_VALUES = frozenset({"__get__", "__len__", "dim", "size", "numel", "is_floating_point"})
 _SIZE_MISMATCH = re.compile(r"size mismatch for (\S+): (.*)")
 
@@ -41,6 +41,13 @@ class Failed(Exception):
         super().__init__(str(error).rpartition("\n\t")[2][:300] or repr(error))
         self.sizes = dict(_SIZE_MISMATCH.findall(str(error)))
         """By key, what it said of each shape that it did not take."""
+
+
+def is_possible(module: torch.nn.Module) -> bool:
+    """Sharded and scripted modules keep their tensors in places where no stand-in can be put."""
+    if any(isinstance(each, torch.jit.ScriptModule) or private.is_fsdp(each) for each in module.modules()):
+        return False
+    return not any(map(tensors.is_distributed, module.parameters()))
 
 
 def rehearse(
@@ -136,7 +143,7 @@ class _StandIns:
             if id(value) not in self._made:
                 self._made[id(value)] = value, _stand_in(value)
             return self._made[id(value)][1]
-        if type(value) not in _CONTAINERS or depth > 4:
+        if type(value) not in CONTAINERS or depth > 4:
             return value
         new = copy.copy(value)
         if isinstance(value, dict | list):
