@@ -13,6 +13,7 @@ from statekeep.distributed.group import Group
 from statekeep.distributed.save import JointSave
 from statekeep.formats import writing
 from statekeep.formats.base import Format
+from statekeep.formats.common import saved_types
 from statekeep.formats.opening import open_snapshot
 from statekeep.native.destination import Destination
 from statekeep.native.manifest import with_inexact_types_noted
@@ -96,7 +97,7 @@ def convert_selection(
     check_free(dest)
     with open_snapshot(source, key=key) as stored:
         stored.check()
-        snapshot = selection.of(stored)
+        snapshot = selection.of(saved_types.applied(stored))
         selection.name_filter.warn_of_unused()
         if wanted is not None:
             parts = composites.parts(snapshot.tree)

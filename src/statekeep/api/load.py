@@ -7,6 +7,7 @@ from statekeep.api import options, pretrained
 from statekeep.api.reading import Selection, read_with, restore_together
 from statekeep.distributed.group import Group
 from statekeep.errors import MismatchError
+from statekeep.formats.common import saved_types
 from statekeep.objects import apply, hints
 from statekeep.objects.build import Builder
 from statekeep.objects.match import Match, match
@@ -158,7 +159,8 @@ def _restore(
     target: object, stored: Snapshot, place: Place, selection: Selection, group: Group, *, strict: bool, copy: bool
 ) -> tuple[Any, RestoreReport]:
     def checked_match() -> Match:
-        selected = pretrained.select_for(target, for_rank(stored, group.rank), selection, place, strict=strict)
+        own = for_rank(saved_types.applied(stored), group.rank)
+        selected = pretrained.select_for(target, own, selection, place, strict=strict)
         matched = match(target, selected, selection.name_filter, copy=copy)
         try:
             apply.check(matched, strict=strict)

@@ -11,7 +11,7 @@ import numpy as np
 
 from statekeep.errors import FormatError, parsing, printable, require
 from statekeep.formats.base import Source
-from statekeep.formats.common import flat
+from statekeep.formats.common import flat, saved_types
 from statekeep.formats.common.flat import FlatValue
 from statekeep.formats.common.pieces import check_expansion
 from statekeep.native.destination import Destination
@@ -48,7 +48,10 @@ def read(source: Source) -> Snapshot:
         file = source.resources.enter_context(h5py.File(source.reader.stream(), "r", rdcc_nbytes=8 * BLOCK))
         tree = _Walk(h5py, source).group(file, None)
         caffe = _as_caffe(tree.items)
-    return Snapshot(tree) if caffe is None else Snapshot(caffe, format="caffe")
+        note = file.attrs.get(saved_types.KEY)
+    snapshot = Snapshot(tree) if caffe is None else Snapshot(caffe, format="caffe")
+    snapshot.saved_types = note if isinstance(note, str) else ""
+    return snapshot
 
 
 class _Walk:
@@ -155,6 +158,8 @@ def write(snapshot: Snapshot, dest: Destination) -> None:
         direct = writer.stream.seekable()  # HDF5 goes back over what it has written.
         stream = writer.stream if direct else stack.enter_context(tempfile.TemporaryFile())
         with h5py.File(stream, "w") as file:
+            if note := saved_types.note_of(snapshot):
+                file.attrs[saved_types.KEY] = note
             for name, entry in entries.items():
                 if isinstance(entry, Array):
                     _write_array(file, name, entry, dest.compression)

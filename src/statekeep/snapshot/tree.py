@@ -58,6 +58,8 @@ class Snapshot:
     """For messages and users only. Code asks for a property, such as the next, and never for this name."""
     exact_types: bool = False
     """Whether plain values have the types that they were saved with. Other formats store a number as an array, say."""
+    saved_types: str = ""
+    """Without `exact_types`: the file's note of the tree that it is a copy of, if it has one."""
     source: str = ""
     """Where it was read from, for messages."""
     checksummed: bool = False

@@ -16,6 +16,8 @@ from statekeep.runtime.buffers import BLOCK
 from statekeep.snapshot.arrays import Piece
 from statekeep.storage.files import Reader
 
+MAX_COMMENT = 0xFFFF
+
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MOST_DEFLATE = 1032
 _ZIP64_FROM = 1 << 30
@@ -33,6 +35,7 @@ class Archive:
         try:
             with zipfile.ZipFile(reader.stream()) as directory:
                 self.members = {info.filename: info for info in directory.infolist() if not info.is_dir()}
+                self.comment = directory.comment
         except (zipfile.BadZipFile, NotImplementedError, OSError) as error:
             if isinstance(error, OSError) and error.errno != errno.EINVAL:
                 raise
@@ -160,8 +163,9 @@ class _Inflater:
 
 
 class ZipWriter:
-    def __init__(self, stream: IO[bytes], compress: bool) -> None:
+    def __init__(self, stream: IO[bytes], compress: bool, comment: bytes = b"") -> None:
         self._zip = zipfile.ZipFile(stream, "w")
+        self._zip.comment = comment
         self._method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
 
     def __enter__(self) -> "ZipWriter":

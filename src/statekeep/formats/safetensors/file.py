@@ -7,6 +7,7 @@ import msgspec
 
 from statekeep.errors import FormatError, parsing, printable
 from statekeep.formats.base import Source, refuse
+from statekeep.formats.common import saved_types
 from statekeep.formats.common.pieces import FilePiece
 from statekeep.native import container
 from statekeep.native.destination import Destination
@@ -56,7 +57,8 @@ def read(source: Source) -> Snapshot:
     tied = {name: arrays[kept] for name, kept in notes.tied.items() if kept in arrays and name not in arrays}
     # Another tool that rewrote one of our files may have copied our keys, which no longer hold.
     users = {key: text for key, text in metadata.items() if not key.startswith("statekeep.")}
-    return Snapshot(Branch("dict", {**arrays, **tied}), users, notes.excluded)
+    tree = Branch("dict", {**arrays, **tied})
+    return Snapshot(tree, users, notes.excluded, saved_types=metadata.get(saved_types.KEY, ""))
 
 
 def flatten(snapshot: Snapshot, dest: Destination) -> tuple[dict[str, Array], dict[str, str]]:
@@ -75,6 +77,8 @@ def flatten(snapshot: Snapshot, dest: Destination) -> tuple[dict[str, Array], di
     metadata = {"format": "pt", **snapshot.metadata}
     if notes != Notes():
         metadata[_NOTES] = msgspec.json.encode(notes).decode()
+    if note := saved_types.note_of(snapshot):
+        metadata[saved_types.KEY] = note
     return {name: array for array, name in names.items()}, metadata
 
 

@@ -56,6 +56,7 @@ def read(source: Source) -> Snapshot:
     for opened, held in shards.values():
         arrays.update({name: node for name, node in held.items() if name not in arrays})  # Ties are not indexed.
         snapshot.format, snapshot.exact_types, snapshot.excluded = opened.format, opened.exact_types, opened.excluded
+        snapshot.saved_types = opened.saved_types
         snapshot.metadata = {key: value for key, value in opened.metadata.items() if key != "format"}
     snapshot.checksummed = bool(shards) and all(opened.checksummed for opened, _ in shards.values())
     return snapshot
