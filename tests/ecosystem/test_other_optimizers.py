@@ -1,5 +1,7 @@
 """The optimizers of pytorch_optimizer, torchao and bitsandbytes, against `torch.save` and `load_state_dict`."""
 
+import itertools
+
 import bitsandbytes
 import pytest
 import pytorch_optimizer
@@ -49,6 +51,37 @@ def test_a_wrapper_around_another_optimizer_changes_nothing(name, to_file):
     assert as_data(fresh) == before
 
 
+WITH_OBJECTS = {
+    "APOLLO": {"rank": 2, "update_proj_gap": 2, "scale": 0.5, "projection_type": "std"},
+    "Conda": {"update_proj_gap": 5},
+    "Fira": {"rank": 2, "update_proj_gap": 5, "scale": 0.5, "projection_type": "std"},
+    "GaLore": {"rank": 2, "update_proj_gap": 5, "scale": 0.5, "projection_type": "full"},
+    "ScalableShampoo": {"block_size": 4, "start_preconditioning_step": 1, "preconditioning_compute_steps": 2},
+}
+
+
+def with_objects(name):
+    def make(seed):
+        group = {"params": (model := network(seed)).parameters(), **WITH_OBJECTS[name]}
+        return {"model": model, "optimizer": getattr(pytorch_optimizer, name)([group], **WITH_OBJECTS[name])}
+
+    return make
+
+
+@pytest.mark.filterwarnings("ignore:.*names classes that statekeep does not know")
+@pytest.mark.parametrize("target_after", [0, 6])
+@pytest.mark.parametrize("name", WITH_OBJECTS)
+def test_slots_that_are_objects(name, target_after):
+    train(state := with_objects(name)(0), 1)
+    assert "<class 'pytorch_optimizer." in repr(as_data(state["optimizer"].state_dict()["state"]))
+    assert_restores_as_torch_does(with_objects(name), target_after=target_after)
+
+
+@pytest.mark.parametrize("name", ["GaLore", "ScalableShampoo"])
+def test_such_slots_resume_in_a_run(name, tmp_path):
+    assert_resumes_in_a_run(with_objects(name), as_data, tmp_path)
+
+
 def assert_resumes_in_a_run(make, describe, folder):
     def program(folder, tick):
         with sk.Run(folder, state := make(0), every=2) as run:
@@ -95,8 +128,8 @@ def test_low_bit_slots_come_back_bit_for_bit(cls, mark, dtype, tmp_path):
     with torch.compiler.set_stance("force_eager"):
         train(saved := make(0), 2)
         assert mark in repr(low_bit_state(saved))
-        train(used := make(2), 1)
-        for target in (make(1), used):
-            sk.restore(target, our_file(saved))
+        for to_file, steps in itertools.product([our_file, torch_file], [0, 1]):
+            train(target := make(1), steps)
+            sk.restore(target, to_file(saved))
             assert low_bit_state(target) == low_bit_state(saved)
         assert_resumes_in_a_run(make, low_bit_state, tmp_path)

@@ -1,6 +1,7 @@
 """torchao's and bitsandbytes' layers come back bit for bit, into models whose weights differ."""
 
 import copy
+import io
 
 import pytest
 
@@ -62,9 +63,22 @@ def test_a_model_comes_back(make, is_used, path):
     assert again.read_bytes() == path.read_bytes()
 
 
-def test_torchao_weights_load_as_themselves_and_import_nothing(path):
+@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+def test_a_model_comes_back_from_what_torch_saved(make, tmp_path):
+    saved, target = make(), make()
+    torch.save(saved.state_dict(), path := tmp_path / "model.pt")
+    assert_same(output(sk.load(path, like=target)), output(saved))
+    sk.restore(target, path)
+    sk.save(target, ours := io.BytesIO())
+    sk.save(saved, theirs := io.BytesIO())
+    assert ours.getvalue() == theirs.getvalue()
+    assert_same(output(target), output(saved))
+
+
+@pytest.mark.parametrize("save", [sk.save, torch.save])
+def test_torchao_weights_load_as_themselves_and_import_nothing(save, path):
     saved, target = MODELS["int8 activations"](), MODELS["int8 activations"]()
-    sk.save(saved, path)
+    save(saved.state_dict(), path)
     target.load_state_dict(sk.load(path), assign=True)
     assert_same(output(target), output(saved))
     code = "import sys, statekeep as sk; w = sk.load(sys.argv[1])['0.weight']; print(type(w), 'torchao' in sys.modules)"

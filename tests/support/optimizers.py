@@ -1,9 +1,11 @@
 """Compare a restore with `torch.save` and `load_state_dict`, by what training does afterwards."""
 
+import collections
 import io
 import random
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -50,8 +52,11 @@ def as_data(value):
         return as_data(value.state_dict())
     if isinstance(value, dict):
         return {key: as_data(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value), [as_data(item) for item in value]
+    if isinstance(value, list | tuple | collections.deque):
+        return type(value), getattr(value, "maxlen", None), [as_data(item) for item in value]
+    if type(value).__repr__ is object.__repr__:
+        names = vars(value) if hasattr(value, "__dict__") else value.__slots__
+        return type(value), {name: as_data(getattr(value, name)) for name in names}
     return repr(value)
 
 
@@ -70,6 +75,13 @@ def our_file(state):
 def load_with_torch(state, file):
     for key, loaded in torch.load(io.BytesIO(file.getvalue()), weights_only=False).items():
         state[key].load_state_dict(loaded)
+
+
+def assert_refused(target, file, message, **options):
+    before = as_data(target)
+    with pytest.raises(sk.MismatchError, match=message):
+        sk.restore(target, file, **options)
+    assert as_data(target) == before
 
 
 def assert_restores_as_torch_does(make, *, saved_after=3, target_after=0):

@@ -179,12 +179,49 @@ def test_a_dynamically_quantized_model_comes_back(through, tmp_path):
     assert_same(target(batch), saved(batch))
 
 
-@pytest.mark.parametrize("kind", ["coo", "csr", "csc", "qint8", "per channel"])
+@pytest.mark.parametrize("kind", ["coo", "csr", "batched csr", "csc", "bsr", "bsc", "qint8", "per channel", "subclass"])
 def test_it_restores_from_what_torch_saved(kind, tmp_path):
     saved, target = holder(KINDS[kind]()), holder(KINDS[kind]())
     torch.save(saved.state_dict(), tmp_path / "model.pt")
     sk.restore(target, tmp_path / "model.pt")
     assert_same(bits(target.held), bits(saved.held))
+
+
+def test_a_subclass_that_torch_saved_loads_converts_and_must_fit(path, tmp_path):
+    torch.save({"t": (saved := scaled())}, theirs := tmp_path / "t.pt")
+    sk.convert(theirs, path)
+    for file in (theirs, path):
+        with torch.serialization.safe_globals([Scaled, Recipe, Rounding]):
+            assert_same(bits(sk.load(file)["t"]), bits(saved))
+        with pytest.warns(sk.CheckpointWarning, match="Scaled.*add_safe_globals"):
+            parts = sk.load(file)["t"]
+        assert_same([parts["codes"], parts["scale"]], bits(saved)[:2])
+        before = bits(other := scaled(2))
+        with pytest.raises(sk.MismatchError, match="its part scale"):
+            sk.restore({"t": other}, file)
+        assert_same(bits(other), before)
+
+
+def test_a_pickled_subclass_that_cannot_be_made_gives_all_its_arrays(tmp_path, monkeypatch):
+    torch.save({"t": (saved := scaled())}, tmp_path / "t.pt")
+    monkeypatch.setattr(Scaled, "__setstate__", lambda _, state: state.missing, raising=False)
+    allowed = torch.serialization.safe_globals([Scaled, Recipe, Rounding])
+    with allowed, pytest.warns(sk.CheckpointWarning, match="dict of its parts.*missing"):
+        assert_same(sk.load(tmp_path / "t.pt")["t"]["codes"], saved.codes)
+
+    saved.history = [torch.ones(2)]
+    torch.save({"t": saved}, tmp_path / "t.pt")
+    with pytest.warns(sk.CheckpointWarning, match="(?s)plain fields.*Scaled"):
+        fields = sk.load(tmp_path / "t.pt")["t"]
+    assert_same([fields["codes"], fields["scale"], fields["history"]], [saved.codes, saved.scale, saved.history])
+
+
+@pytest.mark.parametrize("wrap", [torch.clone, nn.Parameter])
+def test_tensors_in_an_ordinary_tensors_attributes_are_not_left_out_silently(wrap, tmp_path):
+    (saved := wrap(torch.ones(2))).masks = [torch.zeros(2)]
+    torch.save({"t": saved}, tmp_path / "t.pt")
+    with pytest.warns(sk.CheckpointWarning, match=r"tensors in its attributes \(masks\)"):
+        assert_same(sk.load(tmp_path / "t.pt"), {"t": torch.ones(2)})
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import statekeep as sk
 from statekeep.adapters.torch.optimizer import private
 from support.optimizers import (
     as_data,
+    assert_refused,
     assert_restores_as_torch_does,
     load_with_torch,
     network,
@@ -49,13 +50,6 @@ def with_optimizer(cls, width=6, **options):
 def trained(make, steps=3):
     train(state := make(0), steps)
     return state
-
-
-def assert_refused(target, file, message, **options):
-    before = as_data(target)
-    with pytest.raises(sk.MismatchError, match=message):
-        sk.restore(target, file, **options)
-    assert as_data(target) == before
 
 
 @pytest.mark.parametrize(("saved_after", "target_after"), [(3, 0), (3, 5), (0, 2)])
@@ -338,29 +332,6 @@ def test_slots_that_share_memory_in_the_target_alone_are_parted():
     slots["exp_avg_sq"] = slots["exp_avg"]
     sk.restore(used, our_file(saved))
     assert as_data(used) == as_data(saved)
-
-
-def test_a_slot_that_is_an_object_is_never_handed_back_as_a_dict():
-    saved, fresh = (with_optimizer(OwnSlots)(seed) for seed in (0, 1))
-    saved["optimizer"].state[saved["model"][0].bias]["projector"] = nn.Linear(2, 2)
-    assert_refused(fresh, our_file(saved), "projector +an object that a restore cannot make")
-
-
-def test_one_of_a_registered_class_comes_back():
-    class Projector:
-        def __init__(self, basis):
-            self.basis = basis
-
-    sk.register(Projector, name="tests.projector", to_state=lambda projector: projector.basis, from_state=Projector)
-    saved, fresh = (with_optimizer(OwnSlots)(seed) for seed in (0, 1))
-    saved["optimizer"].state[saved["model"][0].bias]["projector"] = Projector(torch.eye(2))
-    sk.restore(fresh, our_file(saved))
-    assert torch.equal(fresh["optimizer"].state[fresh["model"][0].bias]["projector"].basis, torch.eye(2))
-
-
-class OwnSlots(torch.optim.Optimizer):
-    def __init__(self, parameters, lr):
-        super().__init__(parameters, {"lr": lr})
 
 
 def one_layer_into_two(optimizer, state):

@@ -10,7 +10,7 @@ from statekeep.adapters.base import DoesNotFit, MatchContext, Refused
 from statekeep.adapters.torch import composite_context, composite_parts, instances, tensors
 from statekeep.adapters.torch.composite_context import UnknownName
 from statekeep.adapters.torch.composite_parts import Parts, describe, is_composite
-from statekeep.errors import damaged, printable, warn
+from statekeep.errors import CorruptCheckpointError, damaged, printable, warn
 from statekeep.snapshot import composites, dtypes
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Node, prefix_of
@@ -57,6 +57,10 @@ def from_branch(parts: Any, attrs: Mapping[str, Any]) -> Any:
         warn(
             f"A tensor comes back as a dict of its parts, since it needs {_how_to_allow(unknown)}, or give a template."
         )
+    except CorruptCheckpointError as error:
+        if composites.ATTRIBUTES not in parts:
+            raise
+        warn(f"A tensor comes back as a dict of its parts, since its class does not take them: {error.__cause__}")
     except KeyError:
         pass
     return parts

@@ -15,6 +15,7 @@ from statekeep.adapters.torch.optimizer.classes import Classes
 from statekeep.adapters.torch.optimizer.kinds import PARAMETER_SHAPED
 from statekeep.adapters.torch.optimizer.live import items_of, shape_of
 from statekeep.adapters.torch.optimizer.record import Record
+from statekeep.errors import printable
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.instances import IDENTITY, class_of
 from statekeep.snapshot.tree import KINDS, Branch, Node, branches, key_name
@@ -75,6 +76,10 @@ class SlotReader:
         elif type(node) is Branch and (_is_plain_container(node) or self.makes_objects(node)):
             items = self.plan_items(name, old, owner)
             return lambda: containers.build(node, values_of(items))
+        elif reason := self._classes.obstacle(node):
+            self._context.note_warning(
+                f"has an object in {printable(name)} that is restored as a dict of its attributes: {reason}."
+            )
         return self._context.plan_build(name, node, None)
 
     def makes_objects(self, node: Branch) -> bool:

@@ -50,9 +50,10 @@ class StandardPart:
         return planned
 
     def _plan_setting(self, name: str, node: Node, old: Any) -> Planned:
-        is_to_fill = holds_an_object(old) and not isinstance(old, enum.Enum)
-        if type(node) is Branch and (is_to_fill or self._reader.makes_objects(node)):
-            return self._reader.plan(name, node, old)
+        if type(node) is Branch:
+            is_to_fill = node.kind == "object" and holds_an_object(old) and not isinstance(old, enum.Enum)
+            if is_to_fill or self._reader.makes_objects(node):
+                return self._reader.plan(name, node, old)
         is_tensor = type(node) is Array and node.kind == "torch"  # As a rate that an optimizer adapts becomes.
         return self._context.plan_build(name, node, None if is_tensor else old)
 
