@@ -1,5 +1,7 @@
 """Composites: tensors that are stored as a branch of parts, such as sparse and quantized ones."""
 
+from collections.abc import Sequence
+
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Node
@@ -12,6 +14,11 @@ CONTEXT = "__context__"
 
 ATTRIBUTES = "__attributes__"
 """In its place for a subclass that was pickled: the attributes that are no tensors."""
+
+
+def describe(kind: str, shape: Sequence[int], dtype: object) -> str:
+    """Such as "sparse_csr [3, 4] of float32"."""
+    return f"{kind} {list(shape)} of {dtype}".replace("torch.", "")
 
 
 def description(node: Node) -> str | None:

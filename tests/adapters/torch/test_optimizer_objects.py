@@ -57,10 +57,12 @@ class Projector:
         self.basis, self.side, self.clock = torch.randn(2, width).T, Side.RIGHT, clock
         self.span, self.counts = Span(torch.tensor(-1.0), 1.0), np.zeros(2)
         self.past, self.kind = collections.deque(maxlen=2), Decay
+        self.calls = collections.defaultdict(int)
 
     def project(self, grad):
         assert self.side is Side.RIGHT and type(self.counts) is np.ndarray
         self.clock.ticks += 1
+        self.calls[self.clock.ticks] += 1
         self.past.append(self.kind(grad.norm().item()))
         low = (grad.float() @ self.basis).clamp(self.span.low, self.span.high)
         return (low @ self.basis.T * sum(each.rate for each in self.past) / self.clock.ticks).to(grad.dtype)
@@ -210,6 +212,7 @@ def in_a_cycle():
         (Finalized, "Finalized is made or unpickled by code of its own"),
         (lambda: Holder(print), "builtins.print, which is no class"),
         (lambda: Holder(collections.UserString("")), "UserString is not the optimizer's own"),
+        (lambda: Holder(torch.Generator()), "Generator is not"),
         (in_a_cycle, "all its attributes"),
     ],
 )

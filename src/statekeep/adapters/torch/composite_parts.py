@@ -8,6 +8,7 @@ import torch
 
 from statekeep.adapters.torch import composite_context, instances, private, tensors
 from statekeep.adapters.torch.composite_context import UnknownName
+from statekeep.snapshot import composites
 from statekeep.snapshot.composites import ATTRIBUTES, CONTEXT
 from statekeep.snapshot.values import class_name
 
@@ -39,9 +40,8 @@ def is_composite(tensor: torch.Tensor) -> bool:
 
 
 def describe(tensor: torch.Tensor) -> str:
-    """Such as "sparse_csr [3, 4] of float32"."""
     kind = type(tensor).__name__ if is_subclass(tensor) else "quantized" if tensor.is_quantized else tensor.layout
-    return f"{kind} {list(tensor.shape)} of {tensor.dtype}".replace("torch.", "")
+    return composites.describe(str(kind), tensor.shape, tensor.dtype)
 
 
 def take_apart(tensor: Any) -> Parts:

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from torch.optim.lr_scheduler import OneCycleLR
+from torch.optim.swa_utils import SWALR
+
 from statekeep.adapters.base import LiveBranch
 from statekeep.adapters.protocols import ProtocolAdapter
 
@@ -31,7 +34,7 @@ class _Portable:
     def _without_function(self, state: Any) -> Any:
         if not isinstance(state, dict):
             return state
-        is_pytorchs = any(cls.__name__ in ("SWALR", "OneCycleLR") for cls in type(self._scheduler).__mro__)
+        is_pytorchs = isinstance(self._scheduler, SWALR | OneCycleLR)
         return {key: item for key, item in state.items() if key != _FUNCTION} if is_pytorchs else state
 
 

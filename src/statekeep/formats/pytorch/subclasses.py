@@ -55,7 +55,7 @@ def _composite(interpreter: Interpreter, holder: Record, dtype: Global, size: An
     items = {"class": holder.name, "dtype": dtype.name, "shape": shape, "stride": tuple(map(int, stride))}
     if items.keys() & inner.keys() or not all(type(n) is Array or composites.description(n) for n in inner.values()):
         return None
-    description = f"{holder.name.rpartition('.')[2]} {list(shape)} of {dtype.name.removeprefix('torch.')}"
+    description = composites.describe(holder.name.rpartition(".")[2], shape, dtype.name)
     items |= {composites.ATTRIBUTES: json.dumps(metadata), **inner}
     return Branch("object", items, {composites.DESCRIPTION: description})
 

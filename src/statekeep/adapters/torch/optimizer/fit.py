@@ -6,11 +6,15 @@ from typing import Any, NamedTuple
 import torch
 
 from statekeep.adapters.torch.optimizer import kinds, live, pairing
+from statekeep.adapters.torch.optimizer.classes import Classes
+from statekeep.adapters.torch.optimizer.objects import holds_an_object
 from statekeep.adapters.torch.optimizer.pairing import Misfit, StoredParameter
 from statekeep.adapters.torch.optimizer.record import Form, Record
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.index import NameIndex
 from statekeep.snapshot.tree import Branch, Node, key_name, prefix_of
+
+_ONLY_ITS_STATE = "the file has only its state; register its class before saving and restoring"
 
 
 class Parameter(NamedTuple):
@@ -103,6 +107,24 @@ class Fit:
             if found := _other_shape(name, in_file, own, parameter, pair, is_pytorchs=required is not None):
                 other_shapes[position] = found
         return other_shapes
+
+    def check_objects(self, classes: Classes, stateful: Iterable[str]) -> None:
+        """One that can be neither made nor filled would come back as a dict, and the next step would fail.
+
+        `stateful` has the names, within a parameter's slots, of those that had a state of their own.
+        """
+        for key, pair in zip(self.keys, self.pairs, strict=True):
+            if pair is None:
+                continue
+            name, own = self.name_of_slots(pair), live.items_of(self.own["state"].get(key))
+            with_a_state = {inner.partition("/")[0] for inner in stateful if self._is_a_state(f"{name}/{inner}")}
+            for slot, node in self.items(name).items():
+                reason = _ONLY_ITS_STATE if key_name(slot) in with_a_state else classes.obstacle(node)
+                if reason and not holds_an_object(own.get(slot)):
+                    raise Misfit(f"{name}/{key_name(slot)}", f"an object that a restore cannot make: {reason}")
+
+    def _is_a_state(self, name: str) -> bool:
+        return name in self._stored.branches and self._stored.branches[name].kind != "object"
 
     @property
     def _is_whole_state(self) -> bool:

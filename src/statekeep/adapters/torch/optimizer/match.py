@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from statekeep.adapters.base import WRAPPED_KEY, MatchContext
-from statekeep.adapters.torch.optimizer import hooks, kinds, live, parts, slots
+from statekeep.adapters.torch.optimizer import hooks, kinds, live, parts
 from statekeep.adapters.torch.optimizer.classes import Classes
 from statekeep.adapters.torch.optimizer.fit import Fit, Parameter
-from statekeep.adapters.torch.optimizer.objects import holds_an_object
+from statekeep.adapters.torch.optimizer.layout import Layout
 from statekeep.adapters.torch.optimizer.pairing import Misfit
 from statekeep.adapters.torch.optimizer.parts import Part, Path
 from statekeep.adapters.torch.optimizer.record import Form, Record
@@ -21,8 +21,7 @@ from statekeep.errors import printable
 from statekeep.snapshot import dtypes, instances
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.outline import optimizer_groups
-from statekeep.snapshot.tree import Branch, Node, branches, key_name, leaves, prefix_of
-from statekeep.snapshot.values import is_plain, untagged
+from statekeep.snapshot.tree import Branch, branches, key_name, leaves, prefix_of
 
 
 class OptimizerMatch:
@@ -65,7 +64,8 @@ class OptimizerMatch:
         for path, fit in fits.items():
             takes_names = self._is_regrouped or (live.has_load_hooks(fit.optimizer) and fit.is_in_order)
             self._parts[path] = StandardPart(fit, context, self._reader, takes_names=takes_names)
-        self._state = self._plan_layout(self._own, name, ())
+        layout = Layout(self._optimizer, self._parts, context, self._reader, may_grow=self._has_the_same_parameters())
+        self._state = layout.plan(self._own, name)
         if self._record.class_name not in (None, own_class := kinds.class_of(self._optimizer)):
             context.note_warning(
                 f"holds {printable(name or 'its state')} for {printable(self._record.class_name)}, and the target's "
@@ -100,14 +100,12 @@ class OptimizerMatch:
             }
             self._own_parts[()], self._tensors, self._is_regrouped = Part(self._optimizer, state), parameters, True
 
-    # Whether it fits.
-
     def _fits(self) -> dict[Path, Fit]:
         fits = {path: self._fit(part, path) for path, part in self._own_parts.items()}
         if self._branch is None:
             raise Misfit(self._name or "", None)
         for fit in fits.values():
-            self._check_objects(fit)
+            fit.check_objects(self._classes, self._record.objects)
         if self._is_reordered(fits) and (shared := next(self._shared_arrays(fits), None)):
             raise Misfit(shared, "goes by the parameters' positions, which are others in the file than in the target")
         for key in live.items_of(self._own):
@@ -116,25 +114,6 @@ class OptimizerMatch:
             if not is_standard and name not in self._stored and not self._stored.is_excluded(name):
                 raise Misfit(name, "missing from the file, which is of another optimizer")
         return fits
-
-    def _check_objects(self, fit: Fit) -> None:
-        """One that can be neither made nor filled would come back as a dict, and the next step would fail."""
-        for key, pair in zip(fit.keys, fit.pairs, strict=True):
-            if pair is None:
-                continue
-            name, own = fit.name_of_slots(pair), live.items_of(fit.own["state"].get(key))
-            for slot, node in fit.items(name).items():
-                if type(node) is Branch and not holds_an_object(own.get(slot)):
-                    self._check_object(name, key_name(slot), node)
-
-    def _check_object(self, slots_name: str, slot: str, node: Branch) -> None:
-        reason = self._classes.obstacle(node)
-        for key in self._record.objects:
-            inner = self._stored.branches.get(f"{slots_name}/{key}") if f"{key}/".startswith(f"{slot}/") else None
-            if inner is not None and inner.kind != "object":
-                reason = "the file has only its state; register its class before saving and restoring"
-        if reason:
-            raise Misfit(f"{slots_name}/{slot}", f"an object that a restore cannot make: {reason}")
 
     def _fit(self, part: Part, path: Path) -> Fit:
         name = prefix_of(self._name) + "/".join(map(key_name, path)) if path else self._name
@@ -184,43 +163,6 @@ class OptimizerMatch:
             self._state = self._context.plan_build(self._name, self._branch, None)
         return fits
 
-    # What it is handed.
-
-    def _plan_layout(self, own: Any, name: str | None, path: Path) -> Planned:
-        """A container with fixed keys, such as the state dict itself: its counters, and the parts that it wraps."""
-        part, prefix = self._parts.get(path), prefix_of(name)
-        planned = {
-            key: self._plan_item(item, prefix + key_name(key), (*path, key))
-            for key, item in live.items_of(own).items()
-            if not (part and key in parts.KEYS)
-        }
-        if not isinstance(own, dict):
-            return lambda: type(own)(slots.values_of(planned).values())
-        # PyTorch's own `load_state_dict` would drop the keys that only the file has.
-        if any(map(live.has_own_loader, live.layers_of(self._optimizer))) or live.has_load_hooks(self._optimizer):
-            known = set(map(key_name, own))
-            for key, node in self._stored.branches.get(name, Branch("dict", {})).items.items():
-                if key_name(key).partition("/")[0] not in known and key_name(key) not in known:
-                    planned[untagged(key)] = self._reader.plan(prefix + key_name(key), node, None)
-
-        def make() -> dict[Any, Any]:
-            standard = {key: item for key, item in part.make().items() if key in own} if part else {}
-            return {**standard, **slots.values_of(planned)}
-
-        return make
-
-    def _plan_item(self, item: Any, name: str, path: Path) -> Planned:
-        node = self._stored.leaves.get(name, self._stored.branches.get(name))
-        holds_a_part = any(other[: len(path)] == path for other in self._parts)
-        if holds_a_part or (_has_fixed_keys(item) and not _is_empty(node)):
-            return self._plan_layout(item, name, path)
-        if type(node) is Branch and (isinstance(item, dict) or self._reader.makes_objects(node)):
-            return self._reader.plan(name, node, item)
-        if type(node) is Array and node.kind == "torch" and (is_plain(item) or self._has_the_same_parameters):
-            return self._reader.plan(name, node, item)
-        return self._context.plan_item(name, item)
-
-    @functools.cached_property
     def _has_the_same_parameters(self) -> bool:
         """If so, an array of another shape than the optimizer's is one that grows."""
         pairs = zip(self._record.forms(len(self._tensors)), self._parameters, strict=True)
@@ -238,12 +180,3 @@ class OptimizerMatch:
         for part in self._parts.values():
             part.undo_casts()
         return self._optimizer
-
-
-def _has_fixed_keys(item: object) -> bool:
-    """Any other dict holds slots by their parameters' positions, and they come and go."""
-    return type(item) is dict and bool(item) and all(type(key) is str for key in item)
-
-
-def _is_empty(node: Node) -> bool:
-    return type(node) is Branch and not node.items

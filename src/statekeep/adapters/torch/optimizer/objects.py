@@ -9,6 +9,7 @@ import torch
 
 from statekeep.adapters import containers, registered
 from statekeep.adapters.base import WRAPPED_ATTRS, LiveBranch
+from statekeep.adapters.classes import can_be_made
 from statekeep.adapters.stand_ins import StandIn
 from statekeep.adapters.torch import instances
 from statekeep.adapters.torch.optimizer.classes import Classes
@@ -80,7 +81,9 @@ class Objects:
         if id(value) in parents or len(parents) > MAX_DEPTH:
             return False
         if type(value) in KINDS:
-            items = items_of(value)
+            if (live := containers.as_branch(value)) is None or not can_be_made(value, live):  # It has its own factory.
+                return False
+            items = live.items
         elif self._classes.can_make(type(value)):
             items = instances.attributes_of(value)
         else:

@@ -12,6 +12,8 @@ Path: TypeAlias = tuple[Any, ...]
 
 KEYS = ("state", "param_groups")
 
+_DEEPEST = 4
+
 
 class Part(NamedTuple):
     optimizer: torch.optim.Optimizer
@@ -36,7 +38,7 @@ def _with_groups(value: Any, path: Path) -> Iterator[tuple[Path, dict[str, Any]]
     if is_part := isinstance(value, dict) and _are_groups(value.get("param_groups")):
         yield path, value
     for key, item in live.items_of(value).items():
-        if type(item) in (dict, list) and not (is_part and key in KEYS) and len(path) < 4:
+        if type(item) in (dict, list) and not (is_part and key in KEYS) and len(path) < _DEEPEST:
             yield from _with_groups(item, (*path, key))
 
 

@@ -8,7 +8,8 @@ from statekeep.adapters.torch.optimizer import casts, kinds, live, slots
 from statekeep.adapters.torch.optimizer.fit import Fit, Parameter
 from statekeep.adapters.torch.optimizer.objects import holds_an_object
 from statekeep.adapters.torch.optimizer.pairing import StoredParameter
-from statekeep.adapters.torch.optimizer.slots import Owner, Planned, SlotReader
+from statekeep.adapters.torch.optimizer.slot_tensors import Owner
+from statekeep.adapters.torch.optimizer.slots import Planned, SlotReader
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Node, key_name
 

@@ -17,6 +17,8 @@ from statekeep.snapshot.values import Tagged, is_key
 Rule = Callable[["Interpreter", Record], Any]
 
 _UNFINISHED = object()
+_PYTHON_2_NAMES = {"long": "int", "unicode": "str"}
+"""Protocol 2 writes these, and `torch.save` uses it."""
 
 
 class WithSiblings(NamedTuple):
@@ -155,6 +157,13 @@ def _ordered(interpreter: Interpreter, record: Record) -> Branch:
     return Branch("ordered", interpreter.mapping(pairs(record)), attrs)
 
 
+def _defaultdict(interpreter: Interpreter, record: Record) -> Branch:
+    factory = record.args[0].name if record.args and type(record.args[0]) is Global else ""
+    module, _, name = factory.partition(".")
+    attrs = {"factory": _PYTHON_2_NAMES.get(name, name)} if module == "builtins" else None
+    return Branch("defaultdict", interpreter.mapping(pairs(record)), attrs)
+
+
 def _members(record: Record) -> list[Any]:
     first = record.args[0] if record.args else ()
     if type(first) not in (list, tuple, set, frozenset):
@@ -187,7 +196,7 @@ def _moment(interpreter: Interpreter, record: Record) -> Any:
 STANDARD: dict[str, Rule] = {
     "collections.OrderedDict": _ordered,
     "collections.Counter": lambda interpreter, record: Branch("counter", interpreter.mapping(pairs(record))),
-    "collections.defaultdict": lambda interpreter, record: Branch("defaultdict", interpreter.mapping(pairs(record))),
+    "collections.defaultdict": _defaultdict,
     "collections.deque": _deque,
     "argparse.Namespace": lambda interpreter, record: Branch("namespace", interpreter.mapping(attributes(record))),
     "types.SimpleNamespace": lambda interpreter, record: Branch(
