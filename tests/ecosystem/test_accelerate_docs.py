@@ -3,7 +3,8 @@ import runpy
 
 import pytest
 
-from support import ROOT
+import statekeep as sk
+from support import ROOT, assert_same
 from support.relaunching import Crash
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of")
@@ -20,8 +21,12 @@ def test_the_example_ends_the_same_after_a_kill(tmp_path, capsys, monkeypatch):
         patch.setattr("os.kill", die)
         main(tmp_path / "broken", "90")
     main(tmp_path / "broken")
-    assert len(unbroken) == 3
     assert capsys.readouterr().out.splitlines() == unbroken
+    first, _, last = (float(line.split()[-1]) for line in unbroken)
+    assert last < first
+    ends = [sk.Run(tmp_path / name, {}).latest for name in ("broken", "unbroken")]
+    assert [end.step for end in ends] == [3 * 57] * 2
+    assert_same(*(sk.load(end.path)["model"] for end in ends))
 
 
 def test_the_code_on_the_page_runs(tmp_path, monkeypatch):

@@ -33,6 +33,7 @@ def test_torchdatas_first_iterator():
     assert not private.has_unused_iterator(loader)
     assert len(list(loader)) == 2
     loader.load_state_dict(finished := loader.state_dict())
+    assert private.is_past_the_end(finished)
     private.open_loaded_state(loader, finished)
     assert loader.state_dict() is finished
     assert not private.has_unused_iterator(loader)

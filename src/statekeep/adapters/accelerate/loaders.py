@@ -37,6 +37,7 @@ from statekeep.adapters.torch.loader import (
     has_generator,
     samplers_of,
 )
+from statekeep.errors import warn
 
 _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _STREAM_OPTIONS = (
@@ -71,6 +72,10 @@ def all_samplers(prepared: Any) -> list[Any]:
         inner = (getattr(sampler, name, None) for name in ("batch_sampler", "sampler"))
         found.extend(each for each in inner if each is not None and not any(each is known for known in found))
     return found
+
+
+def is_random(sampler: Any) -> bool:
+    return has_generator(sampler) or isinstance(sampler, _RANDOM_SAMPLERS)
 
 
 def seedable_samplers(prepared: Any) -> list[Any]:
@@ -144,6 +149,14 @@ class _Prepared(AnyDataLoader):
             sampler.initial_seed = seed
         self._delivery.padding = state["padding"] if state["ranks"] == PartialState().num_processes else None
 
+    def _warn_if_shuffled(self) -> None:
+        """For a state of an early release, which left the order to the prepared loader."""
+        if any(is_random(each) and not isinstance(each, SeedableRandomSampler) for each in self.samplers()):
+            warn(
+                "An earlier statekeep saved this prepared loader without its order, so the resume is not exact. The "
+                "rest of a pass that was under way may repeat some samples and leave out others."
+            )
+
 
 class _Receiver(_Prepared, SeekableLoader):
     """A dispatcher on the ranks that load nothing."""
@@ -158,6 +171,17 @@ class _Receiver(_Prepared, SeekableLoader):
 class _MapStyle(_Prepared, MapStyle):
     references = 3
     _sampler: "_Requests"
+    _has_wrapper_state = False
+
+    def restore_wrapper_state(self, state: dict[str, Any]) -> None:
+        super().restore_wrapper_state(state)
+        self._has_wrapper_state = True
+
+    def restore_order_state(self, state: Any) -> None:
+        """This comes after `restore_wrapper_state`, unless an early release stored the state."""
+        super().restore_order_state(state)
+        if not self._has_wrapper_state:
+            self._warn_if_shuffled()
 
     def batches(self, rest: Pass) -> Iterator[Any]:
         if rest.first_batch == self.length():
@@ -185,7 +209,7 @@ class _Requests(BatchRequests):
 
     def _with_generators(self, samplers: list[Any]) -> Iterable[tuple[int, Any]]:
         """Accelerate adds samplers and a generator on several ranks only. The order is not to depend on that."""
-        return enumerate(each for each in samplers if has_generator(each) or isinstance(each, _RANDOM_SAMPLERS))
+        return enumerate(filter(is_random, samplers))
 
     def _order(self, seeds: Seeds, epoch: int) -> Iterator[Any]:
         self.last_group = None
@@ -220,6 +244,9 @@ class _Stream(_Prepared):
         cls = DataLoader if self._is_shard else type(inner)
         self._inner = cls(dataset, **{name: getattr(inner, name) for name in (*_STREAM_OPTIONS, *self._batching())})
         self.can_go_on_from_state = not self._is_shard or dataset.drop_last
+        self._is_torchdatas = hasattr(self._inner, "state_dict")
+        self._ended_epoch: int | None = None
+        """The pass that a restored state has no batches left of. torchdata would start the next in its place."""
 
     def _batching(self) -> tuple[str, ...]:
         return "batch_size", "drop_last"
@@ -241,12 +268,18 @@ class _Stream(_Prepared):
         return None if self._inner.num_workers else self._own_dataset()
 
     def stateful_dataset(self) -> Any:
-        is_torchdatas = hasattr(self._inner, "state_dict")
-        return self._inner if is_torchdatas else Loader(self.innermost_dataset()).stateful_dataset()
+        return self._inner if self._is_torchdatas else Loader(self.innermost_dataset()).stateful_dataset()
 
     def dataset_state_in(self, stored: Mapping[str, Any]) -> Any:
-        """Early releases stored the state of torchdata's loader for a shard too."""
-        return None if self._is_shard and "wrapper" not in stored else stored["dataset"]
+        """Early releases stored Accelerate's state, for a shard too. At a pass's last batch, it is past the end."""
+        if "wrapper" in stored:
+            state = stored["dataset"]
+        else:
+            self._warn_if_shuffled()
+            state = None if self._is_shard else stored["dataset"]
+        has_ended = stored["position"] and self._is_torchdatas and state and private.is_past_the_end(state)
+        self._ended_epoch = stored["epoch"] if has_ended else None
+        return state
 
     def scratch_copy(self) -> Loader:
         dataset = scratch_copy(self._dataset)
@@ -255,6 +288,9 @@ class _Stream(_Prepared):
         return type(self)(self._delivery, dataset)
 
     def stream(self) -> Iterable[Any]:
+        ended, self._ended_epoch = self._ended_epoch, None
+        if ended == self.source.iteration:
+            return ()
         size, batches = self._delivery.group_size, iter(self._inner)
         return batches if size == 1 else _groups(batches, size, drops_last=private.drops_last(self.source))
 

@@ -82,5 +82,10 @@ def open_loaded_state(prepared: Any, state: dict[str, Any]) -> None:
     """Have a stateful loader report the state that it was given, and make the iterator for it now."""
     prepared.dl_state_dict = state
     inner_loader(prepared).state_dict()
-    if state.get("_iterator_finished"):
+    if is_past_the_end(state):
         mark_iterator_as_used(prepared)
+
+
+def is_past_the_end(state: dict[str, Any]) -> bool:
+    """Of a stateful loader's state. Loading it leads to a new pass."""
+    return bool(state.get("_iterator_finished"))
