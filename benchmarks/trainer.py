@@ -9,6 +9,9 @@ from transformers import AutoTokenizer, PrinterCallback, Trainer, TrainerCallbac
 
 from statekeep.integrations.transformers import attach
 
+FIRST_SAVE = 4
+"""Each step from this one on is saved. Real training does not save at its first step either."""
+
 
 class Stalls(TrainerCallback):
     """From the end of one step to the start of the next, which holds the save."""
@@ -17,21 +20,27 @@ class Stalls(TrainerCallback):
         self.seconds, self._folder, self._ended = [], folder, None
 
     def on_step_begin(self, args, state, control, **_):
-        if self._ended is not None:
+        if self._ended is not None and state.global_step >= FIRST_SAVE:
             self.seconds.append(time.perf_counter() - self._ended)
             # Saves are minutes apart in real training, so neither trainer's meets the one before.
             while not (self._folder / f"checkpoint-{state.global_step}").exists():
                 time.sleep(0.05)
             os.sync()
 
-    def on_step_end(self, *_, **__):
+    def on_step_end(self, args, state, control, **_):
+        control.should_save = state.global_step >= FIRST_SAVE
         self._ended = time.perf_counter()
 
 
 def stalls(folder, prepare, rounds):
     samples = [{"input_ids": row, "labels": row} for row in common.tokens()[:1024].view(-1, 16)]
     arguments = TrainingArguments(
-        folder, max_steps=rounds + 2, per_device_train_batch_size=1, save_steps=1, save_total_limit=2, disable_tqdm=True
+        folder,
+        max_steps=FIRST_SAVE + rounds + 1,
+        per_device_train_batch_size=1,
+        save_steps=1,
+        save_total_limit=2,
+        disable_tqdm=True,
     )
     model, tokenizer = common.gpt2_with_adamw(steps=0)["model"], AutoTokenizer.from_pretrained(common.GPT2)
     tokenizer.pad_token = tokenizer.eos_token

@@ -2,9 +2,11 @@
 
 import os
 import re
+import runpy
 import sys
 import textwrap
 
+import peft
 import pytest
 import transformers
 from transformers import Trainer
@@ -13,7 +15,7 @@ from transformers.integrations.integration_utils import WandbLogModel
 
 import statekeep as sk
 from statekeep.integrations.transformers import attach, private
-from support import ROOT, trainers
+from support import ROOT, assert_same, trainers
 from support.command import run
 
 
@@ -81,6 +83,20 @@ def test_the_code_in_the_docs_trains(page, tmp_path, monkeypatch):
     given |= {"trainer": trainers.trainer("out", attached=False, max_steps=3)}
     exec(textwrap.dedent(code), given | {"TrainingArguments": transformers.TrainingArguments})
     assert sk.verify("out/checkpoint-3").checksummed
+
+
+def test_the_example_ends_with_an_adapter_that_peft_loads(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["trainer_lora.py", str(tmp_path)])
+    names = runpy.run_path(str(ROOT / "examples" / "trainer_lora.py"))
+    assert capsys.readouterr().out.endswith("Trained to step 6\n")
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-4", "checkpoint-6"]
+    last = tmp_path / "checkpoint-6"
+    assert sk.verify(last).checksummed
+    assert sum(file.stat().st_size for file in last.iterdir()) < 8 << 20
+    trained = {name: value.clone() for name, value in peft.get_peft_model_state_dict(names["model"]).items()}
+    assert all(value.any() for value in trained.values())  # Half of them start as zeros.
+    loaded = peft.PeftModel.from_pretrained(names["model"].unload(), last)
+    assert_same(peft.get_peft_model_state_dict(loaded), trained)
 
 
 def test_the_example_passes_a_drill_which_leaves_its_folder_empty(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import threading
+import types
 
 import peft
 import pytest
@@ -12,6 +13,8 @@ import transformers
 from transformers import Trainer, TrainerCallback
 
 import statekeep as sk
+from statekeep.api import background
+from statekeep.runtime import buffers
 from support import assert_same, trainers
 from support.command import run
 from support.relaunching import Crash
@@ -102,6 +105,21 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_it_is_absent_until_w
     monkeypatch.undo()
     at_two = train(tmp_path / "b", max_steps=4, save_steps=2, callbacks=[trainers.StopsAt(2)])
     assert_same(sk.load(tmp_path / "a" / "checkpoint-2")["optimizer"]["state"], outcome(at_two)["slots"])
+
+
+@pytest.mark.parametrize(("strategy", "buffers_made"), [("steps", 1), ("no", 0)])
+def test_the_memory_for_the_first_copy_is_made_ready_on_another_thread(strategy, buffers_made, tmp_path, monkeypatch):
+    made, touched = [], []
+
+    def noting(size):
+        made.append(threading.current_thread())
+        return buffers.allocate(size)
+
+    background.free_spare_buffers()
+    monkeypatch.setattr(background, "buffers", types.SimpleNamespace(allocate=noting, touch=touched.append))
+    train(tmp_path, max_steps=2, save_steps=2, save_strategy=strategy)
+    assert len(made) == len(touched) == buffers_made
+    assert threading.main_thread() not in made
 
 
 def test_a_write_that_fails_ends_training_and_removes_no_checkpoint(tmp_path, monkeypatch):

@@ -15,26 +15,9 @@ import statekeep as sk
 from support import SUPPORT, assert_same, trainers
 from support.relaunching import Crash
 from support.servers import torchrun
-from support.trainers import Interrupt, Samples, Stream, experts, lora, outcome
+from support.trainers import Interrupt, Samples, Stream, assert_resumes_exactly, experts, lora, outcome, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-
-
-def train(folder, *extra_callbacks, callbacks=list, **options):
-    trainer = trainers.trainer(folder, callbacks=[*callbacks(), *extra_callbacks], **options)
-    trainer.train(resume_from_checkpoint=True)
-    return trainer
-
-
-def assert_resumes_exactly(folder, stops, *, by_signal=False, **options):
-    unbroken = outcome(train(folder / "unbroken", **options))
-    for stop in stops:
-        with pytest.raises(SystemExit if by_signal else Crash):
-            train(folder / "broken", Interrupt(stop, by_signal), **options)
-    resumed = train(folder / "broken", counter := Interrupt(None), **options)
-    assert_same(outcome(resumed), unbroken)
-    assert counter.steps < unbroken["step"]
-    return resumed
 
 
 class PlainModel(torch.nn.Module):
@@ -219,9 +202,9 @@ def test_a_generator_of_the_collators_own_is_warned_of_before_any_resume(tmp_pat
     ("cls", "setting", "value", "message"),
     [(trl.DPOConfig, "sync_ref_model", True, "reference model"), (trl.GRPOConfig, "num_iterations", 4, "completions")],
 )
-def test_state_of_trls_that_no_checkpoint_has_is_warned_of(cls, setting, value, message, tmp_path):
+def test_state_of_trls_that_a_stock_checkpoint_lacks_is_warned_of(cls, setting, value, message, tmp_path):
     assert setting in cls.__dataclass_fields__
-    train(tmp_path, max_steps=1)
+    trainers.trainer(tmp_path, max_steps=1, attached=False).train()
     trainer = trainers.trainer(tmp_path, max_steps=2)
     setattr(trainer.args, setting, value)
     with pytest.warns(sk.CheckpointWarning, match=message):

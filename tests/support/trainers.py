@@ -5,21 +5,25 @@ import os
 import random
 import signal
 import sys
+import weakref
 
 import numpy as np
 import peft
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from statekeep.integrations.transformers import attach
+from support import assert_same
 from support.relaunching import Crash
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 VOCABULARY = 32
+_STEPS = weakref.WeakKeyDictionary()
 
 
 def sample(index, augments):
@@ -78,14 +82,19 @@ class Interrupt(TrainerCallback):
     """An exception as a step begins stands for a kill."""
 
     def __init__(self, after, by_signal=False):
-        self.after, self.by_signal, self.steps = after, by_signal, 0
+        self.after, self.by_signal = after, by_signal
+
+    @property
+    def steps(self):
+        """Those of this launch. A resume would restore an attribute."""
+        return _STEPS.get(self, 0)
 
     def on_step_begin(self, args, state, control, **_):
         if state.global_step == self.after and not self.by_signal:
             raise Crash
         if state.global_step + 1 == self.after and self.by_signal and args.process_index == args.world_size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        self.steps += 1
+        _STEPS[self] = self.steps + 1
 
 
 ARGUMENTS = {
@@ -138,6 +147,23 @@ def outcome(trainer):
         "step": trainer.state.global_step,
         "logged": [line for line in logged if "loss" in line or "eval_loss" in line],
     }
+
+
+def train(folder, *extra_callbacks, callbacks=list, **options):
+    made = trainer(folder, callbacks=[*callbacks(), *extra_callbacks], **options)
+    made.train(resume_from_checkpoint=True)
+    return made
+
+
+def assert_resumes_exactly(folder, stops, *, by_signal=False, outcome=outcome, **options):
+    unbroken = train(folder / "unbroken", **options)
+    for stop in stops:
+        with pytest.raises(SystemExit if by_signal else Crash):
+            train(folder / "broken", Interrupt(stop, by_signal), **options)
+    resumed = train(folder / "broken", counter := Interrupt(None), **options)
+    assert_same(outcome(resumed), outcome(unbroken))
+    assert counter.steps < unbroken.state.global_step
+    return resumed
 
 
 def launch_on_this_rank(folder, stop, arguments):

@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeoutError
 
@@ -93,10 +93,21 @@ class WriteQueue:
         if self._last is not None:
             self._last.wait()
 
+    def reserve(self, snapshot: Snapshot, on_start: Callable[[Write], None]) -> None:
+        """Get the memory for a copy of this size ready on another thread, so that the first is as quick as the rest."""
+        size = _size_of_copy(trees.arrays(snapshot.tree))
+
+        def make_spare_buffer() -> None:
+            with contextlib.suppress(OSError):  # If memory is still short at a save, that raises.
+                buffers.touch(buffer := _take_buffer(size))
+                _state.spare_buffers.append(buffer)
+
+        self.submit(make_spare_buffer, on_start)
+
     def copy(self, snapshot: Snapshot) -> Snapshot:
         self.wait()
         arrays = trees.arrays(snapshot.tree)
-        buffer = self._buffer = _take_buffer(sum(_padded(array.nbytes) for array in arrays))
+        buffer = self._buffer = _take_buffer(_size_of_copy(arrays))
         pieces, offset = {}, 0
         for array in arrays:
             pieces[array] = StagedPiece(buffer[offset : offset + array.nbytes], array.dtype, array.shape)
@@ -158,6 +169,10 @@ def queue_for(place: Place) -> WriteQueue:
 
 def _padded(size: int) -> int:
     return -(-size // 64) * 64
+
+
+def _size_of_copy(arrays: Iterable[Array]) -> int:
+    return sum(_padded(array.nbytes) for array in arrays)
 
 
 def _take_buffer(size: int) -> memoryview:

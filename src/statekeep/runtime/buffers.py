@@ -34,6 +34,11 @@ def allocate(size: int) -> memoryview:
     return memoryview(memory)[: max(size, 1)]
 
 
+def touch(buffer: memoryview) -> None:
+    """Have the system provide a fresh buffer's pages, which takes longer than filling them. Other threads run on."""
+    ctypes.memset(ctypes.addressof(ctypes.c_char.from_buffer(buffer)), 0, len(buffer))
+
+
 def at_address(address: int, size: int) -> memoryview:
     """Writable memory that something else owns. Keep the owner alive for as long as the view."""
     view: memoryview = _from_memory(address, size, _WRITABLE)

@@ -1,13 +1,11 @@
 """The Trainer's methods that statekeep overrides. They lie under a subclass's own, which reach them by `super()`."""
 
-import pathlib
+import functools
 from typing import Any
 
 from transformers import Trainer
 
-from statekeep.api.load import restore
-from statekeep.integrations.transformers import private
-from statekeep.integrations.transformers.resuming import Start, restore_what_adapters_lack
+from statekeep.integrations.transformers.resuming import Start, restore_model
 from statekeep.integrations.transformers.training import Training
 from statekeep.native import file_sums
 from statekeep.storage.local.path import LocalPath
@@ -99,22 +97,14 @@ class Hooks(Trainer):
             self.args.save_total_limit = limit
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if model is None and private.has_ordinary_weights(self):
-            self._restore_weights(resume_from_checkpoint)
+        load_as_stock = functools.partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        if model is None:
+            restore_model(self, resume_from_checkpoint, load_as_stock)
         else:
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-            restore_what_adapters_lack(self, resume_from_checkpoint)
+            load_as_stock()
 
     def _load_best_model(self) -> None:
         best = str(self.state.best_model_checkpoint)
         if file_sums.has_list(folder := LocalPath(best)):
             file_sums.check(folder, ".safetensors")
-        if private.has_ordinary_weights(self):
-            self._restore_weights(best)
-        else:
-            super()._load_best_model()
-            restore_what_adapters_lack(self, best)
-
-    def _restore_weights(self, checkpoint: str) -> None:
-        """The stock Trainer passes over weights that the file has under other names, as it has those of experts."""
-        restore(self.model, pathlib.Path(checkpoint), root="model")
+        restore_model(self, best, super()._load_best_model)

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from transformers import DataCollatorForLanguageModeling, Trainer
 
+from statekeep.adapters.torch.adalora import values as adalora
 from statekeep.errors import warn
+from statekeep.integrations.transformers.folders import TRAINED_PART
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
@@ -24,15 +26,21 @@ def warn_of_own_generators(trainer: Trainer) -> None:
             )
 
 
-def warn_of_missing_files(checkpoint: str) -> None:
+def has_adalora(trainer: Trainer) -> bool:
+    return trainer.model is not None and bool(adalora.tuners(dict(trainer.model.named_modules())))
+
+
+def warn_of_missing_files(trainer: Trainer, checkpoint: str) -> None:
     names = os.listdir(checkpoint)
     stems = {"optimizer": "optimizer", "scheduler": "scheduler", "random generators": "rng_state"}
+    if has_adalora(trainer):
+        stems["scores of AdaLoRA's"] = TRAINED_PART
     if missing := [what for what, stem in stems.items() if not any(name.startswith(stem) for name in names)]:
         warn(f"{checkpoint} has no {' and no '.join(missing)}, so the resume is not exact.")
 
 
 def warn_of_trl_state(trainer: Trainer) -> None:
-    """On resuming."""
+    """On resuming from a checkpoint of the stock Trainer, which has none of a subclass's attributes."""
     args = trainer.args
     if getattr(args, "sync_ref_model", False):
         warn("The reference model that sync_ref_model moves is not in a checkpoint, so the resume is not exact.")

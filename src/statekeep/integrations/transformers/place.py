@@ -13,6 +13,7 @@ from statekeep.adapters import table as adapters
 from statekeep.adapters.generators import SEED_COUNT
 from statekeep.api.load import load
 from statekeep.api.save import save
+from statekeep.integrations.transformers.own_state import Stored
 from statekeep.run.data import resumable
 from statekeep.run.data.resumable import Resumable
 from statekeep.run.data.stream import warn_of_another_order
@@ -35,7 +36,9 @@ class Place:
     unlogged_loss: float
     last_logged: int
     callbacks: list[tuple[str, dict[str, Any]]]
-    """The stateful ones: each one's class and attributes."""
+    """Those that are `ExportableState`: each one's class and attributes."""
+    own_state: dict[str, Stored]
+    model_settings: dict[str, bool | float]
 
     @staticmethod
     def file_name(rank: int) -> str:

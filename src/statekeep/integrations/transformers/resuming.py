@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from transformers import EarlyStoppingCallback, Trainer, TrainerState
@@ -12,7 +13,9 @@ from statekeep.api.trainable import trainable
 from statekeep.errors import MismatchError, printable, warn
 from statekeep.integrations.transformers import private
 from statekeep.integrations.transformers.folders import TRAINED_PART, TRAINER_STATE
-from statekeep.integrations.transformers.inexact import warn_of_missing_files, warn_of_trl_state
+from statekeep.integrations.transformers.inexact import has_adalora, warn_of_missing_files, warn_of_trl_state
+from statekeep.integrations.transformers.model_settings import ModelSettings
+from statekeep.integrations.transformers.own_state import OwnState
 from statekeep.integrations.transformers.place import Batches, Place
 from statekeep.native import file_sums
 
@@ -46,7 +49,7 @@ class Resume:
     def __init__(self, trainer: Trainer, checkpoint: str, rank: int) -> None:
         self._trainer, self.checkpoint = trainer, checkpoint
         self._place = Place.read(checkpoint, rank) or Place.read(checkpoint, 0)
-        warn_of_missing_files(checkpoint)
+        warn_of_missing_files(trainer, checkpoint)
 
     def find_best(self) -> None:
         """The checkpoint names the best one by a path, and its folder may have been moved or copied since."""
@@ -59,7 +62,8 @@ class Resume:
         """This also moves `batches` there. `by_step_count` is where the stock Trainer would start."""
         trainer, place = self._trainer, self._place
         self._put_back_callbacks()
-        warn_of_trl_state(trainer)
+        if place is None:
+            warn_of_trl_state(trainer)
         is_over = trainer.state.global_step >= trainer.state.max_steps or _has_stopped_early(trainer)
         if place is None or trainer.args.ignore_data_skip or not self._fits(place, batches):
             epoch, updates = by_step_count[:2]
@@ -85,7 +89,7 @@ class Resume:
                 return False
         return True
 
-    def put_back(self) -> None:
+    def put_back(self, own_state: OwnState, model_settings: ModelSettings) -> None:
         """What the Trainer and its callbacks may have changed since they started again."""
         trainer = self._trainer
         private.load_generators(trainer, self.checkpoint)
@@ -93,6 +97,8 @@ class Resume:
         trainer.control.should_save = False
         if self._place is not None:
             private.set_unlogged_loss(trainer, self._place.unlogged_loss, self._place.last_logged)
+            own_state.put_back(self._place.own_state)
+            model_settings.put_back(self._place.model_settings)
 
     def _put_back_callbacks(self) -> None:
         """Only what they have counted. Their arguments are the program's to change."""
@@ -104,10 +110,17 @@ class Resume:
                     setattr(callback, attribute, value)
 
 
-def restore_what_adapters_lack(trainer: Trainer, checkpoint: str) -> None:
-    if os.path.isfile(file := os.path.join(checkpoint, TRAINED_PART)):
+def restore_model(trainer: Trainer, checkpoint: str, load_as_stock: Callable[[], None]) -> None:
+    """The stock Trainer passes over weights that the file has under other names, as it has those of experts."""
+    if private.has_ordinary_weights(trainer):
+        restore(trainer.model, pathlib.Path(checkpoint), root="model")
+        return
+    has_trained_part = os.path.isfile(trained_part := os.path.join(checkpoint, TRAINED_PART))
+    if not (has_trained_part and has_adalora(trainer)):  # Its adapter's file is cut down to the ranks in use.
+        load_as_stock()
+    if has_trained_part:
         try:
-            restore(trainable(trainer.model), file)
+            restore(trainable(trainer.model), trained_part)
         except MismatchError as error:
             raise MismatchError(
                 f"{checkpoint} was saved from another model than this. Load the same base, and seed any new layer. To "

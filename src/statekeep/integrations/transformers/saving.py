@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, Trainer
 
-from statekeep.api.background import free_spare_buffers, queue_for
+from statekeep.api.background import Write, free_spare_buffers, queue_for
 from statekeep.api.trainable import trainable
 from statekeep.distributed.group import Group
 from statekeep.errors import printable
@@ -17,6 +17,7 @@ from statekeep.formats import writing
 from statekeep.integrations.torch_files import is_ordinary_tensor, survives_torch_format
 from statekeep.integrations.transformers import private
 from statekeep.integrations.transformers.folders import TRAINED_PART, TRAINER_STATE, OutputFolder
+from statekeep.integrations.transformers.inexact import has_adalora
 from statekeep.integrations.transformers.place import Place
 from statekeep.native.destination import Destination
 from statekeep.native.manifest import FORMAT_NAME
@@ -41,12 +42,26 @@ class TrainerCheckpointer(Checkpointer):
         self._tokenizer_files: dict[str, bytes] | None = None
         """Training does not change them, and making them takes as long as copying a small model."""
         self._trained_part: dict[str, Any] = {}
+        self._has_memory = False
 
     def note_model(self) -> None:
         """An adapter's file lacks the base's buffers and whatever else is trained in it, and cannot tell its base."""
         trainer = self._trainer
-        if hasattr(trainer.model, "peft_config") and self._folder is not None and not trainer.args.save_only_model:
+        is_wanted = not trainer.args.save_only_model or has_adalora(trainer)  # Only this file loads back into it.
+        if hasattr(trainer.model, "peft_config") and self._folder is not None and is_wanted:
             self._trained_part = {TRAINED_PART: trainable(trainer.model)}
+
+    def reserve_memory(self) -> None:
+        """For the first save's copy. Call it after a step, when the optimizer has its state."""
+        if self._has_memory or self._folder is None or self._trainer.args.save_strategy == "no":
+            return
+        self._has_memory = True
+        queue = queue_for(LocalPath(str(self._folder.path)))
+        with queue.lock:
+            queue.reserve(capture(self._large_files(), NameFilter()), on_start=self._note_write)
+
+    def _note_write(self, write: Write) -> None:
+        self._write = write
 
     def wait_together(self) -> None:
         with self._group.together("write the checkpoint"):
@@ -77,9 +92,15 @@ class TrainerCheckpointer(Checkpointer):
         queue, limit = queue_for(LocalPath(str(draft))), trainer.args.save_total_limit
         with queue.lock, gc_paused():
             try:
-                large_files = self._save_model(draft, small_files) | self._save_optimizer(draft) | self._trained_part
+                large_files = self._large_files()
+                if _WEIGHTS in large_files:
+                    small_files |= self._save_all_of_model_but_weights(draft)
+                else:
+                    private.save_model(trainer, str(draft))
+                if not trainer.args.save_only_model:
+                    self._save_scaler_and_scheduler(draft, with_optimizer=_OPTIMIZER not in large_files)
                 trainer.state.save_to_json(str(draft / TRAINER_STATE))
-                copy = queue.copy(capture(large_files, NameFilter()))
+                copy, self._has_memory = queue.copy(capture(large_files, NameFilter())), True
             except BaseException:
                 folder.discard(draft)
                 raise
@@ -95,38 +116,39 @@ class TrainerCheckpointer(Checkpointer):
                 log.info("statekeep: saved %s: stall %.3f s, time %.3f s", printable(checkpoint), stall, seconds)
                 folder.prune(limit, checkpoint, best)
 
-            queue.submit(write, on_start=lambda write: setattr(self, "_write", write))
+            queue.submit(write, on_start=self._note_write)
 
-    def _save_model(self, draft: pathlib.Path, small_files: dict[str, bytes]) -> dict[str, Any]:
-        """Returns what is still to be written, by file. This adds the tokenizer's to `small_files`."""
+    def _large_files(self) -> dict[str, Any]:
+        """By name, the contents of those that can be written from a copy. The Trainer writes the others."""
+        trainer, files = self._trainer, dict(self._trained_part)
+        assert trainer.optimizer is not None
+        weights = private.weights_as_published(trainer)
+        if weights is not None and all(map(is_ordinary_tensor, weights.values())):
+            files[_WEIGHTS] = weights
+        has_optimizer = not trainer.args.save_only_model and private.saves_optimizer_as_stock(trainer)
+        if has_optimizer and survives_torch_format(state := trainer.optimizer.state_dict()):
+            files[_OPTIMIZER] = state
+        return files
+
+    def _save_all_of_model_but_weights(self, draft: pathlib.Path) -> dict[str, bytes]:
+        """Returns the tokenizer's files, which are still to be written."""
         trainer = self._trainer
-        if (weights := private.weights_as_published(trainer)) is None or not all(
-            map(is_ordinary_tensor, weights.values())
-        ):
-            private.save_model(trainer, str(draft))
-            return {}
         if isinstance(trainer.model, PreTrainedModel):
             trainer.model.save_pretrained(draft, state_dict={})
         torch.save(trainer.args, draft / "training_args.bin")
         if self._tokenizer_files is None:
             tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
             self._tokenizer_files = {} if tokenizer is None else _files_from(tokenizer.save_pretrained)
-        small_files |= self._tokenizer_files
-        return {_WEIGHTS: weights}
+        return self._tokenizer_files
 
-    def _save_optimizer(self, draft: pathlib.Path) -> dict[str, Any]:
+    def _save_scaler_and_scheduler(self, draft: pathlib.Path, *, with_optimizer: bool) -> None:
         trainer = self._trainer
-        assert trainer.optimizer is not None
         assert trainer.lr_scheduler is not None
-        if trainer.args.save_only_model:
-            return {}
         private.save_scaler(trainer, str(draft))
-        state = trainer.optimizer.state_dict()
-        if not private.saves_optimizer_as_stock(trainer) or not survives_torch_format(state):
+        if with_optimizer:
             private.save_optimizer_and_scheduler(trainer, str(draft))
-            return {}
-        torch.save(trainer.lr_scheduler.state_dict(), draft / "scheduler.pt")
-        return {_OPTIMIZER: state}
+        else:
+            torch.save(trainer.lr_scheduler.state_dict(), draft / "scheduler.pt")
 
 
 def _files_from(write: Callable[[str], object]) -> dict[str, bytes]:

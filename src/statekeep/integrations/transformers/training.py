@@ -14,6 +14,8 @@ from statekeep.distributed.transports.table import default_group
 from statekeep.integrations.transformers import private
 from statekeep.integrations.transformers.folders import OutputFolder, check_whole
 from statekeep.integrations.transformers.inexact import warn_of_own_generators
+from statekeep.integrations.transformers.model_settings import ModelSettings
+from statekeep.integrations.transformers.own_state import OwnState
 from statekeep.integrations.transformers.place import Batches, Place
 from statekeep.integrations.transformers.resuming import Resume, Start, layout_of, stateful_callbacks
 from statekeep.integrations.transformers.saving import TrainerCheckpointer
@@ -118,13 +120,17 @@ class Training(TrainerCallback):
             self.resume.find_best()
             self._start = self.resume.find_start(self.batches, by_step_count, epochs)
         self._trainer.pop_callback(self)
+        self._own_state = OwnState(self._trainer)
         self._trainer.add_callback(self)  # Last, to put back what the others change as they start.
         return self._start
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
+        assert self._trainer.model is not None
         self._last_step = step = self._trainer.state.global_step
+        self._own_state.note_start()
+        self._model_settings = ModelSettings(self._trainer.model)
         if self.resume is not None:
-            self.resume.put_back()
+            self.resume.put_back(self._own_state, self._model_settings)
         if self._folder is not None:
             self._folder.note_first_step(step)
             warn_of_own_generators(self._trainer)
@@ -143,9 +149,13 @@ class Training(TrainerCallback):
     def begin_epoch(self, epoch: int) -> None:
         trainer, updates = self._trainer, 0 if self.has_begun else self._start.updates
         if updates and self.resume is not None:  # The callbacks have been told of this epoch's start for a second time.
-            self.resume.put_back()
+            self.resume.put_back(self._own_state, self._model_settings)
             trainer.control.should_training_stop = self._start.is_last_epoch
         self._epoch, self._first_step_of_epoch, self.has_begun = epoch, trainer.state.global_step - updates, True
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if not self._trainer.control.should_training_stop:
+            self._own_state.note_flags()
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:
@@ -171,6 +181,7 @@ class Training(TrainerCallback):
             self.checkpointer.wait_together()
             self._signals.note_saved()
             raise SystemExit(128 + received)
+        self.checkpointer.reserve_memory()
         self._observer.after_save_point(self._progress(), moment, has_saved=self._has_saved_here)
 
     def _progress(self) -> Progress:
@@ -219,6 +230,8 @@ class Training(TrainerCallback):
             unlogged_loss=loss,
             last_logged=last_logged,
             callbacks=callbacks,
+            own_state=self._own_state.store(),
+            model_settings=self._model_settings.changed(),
         )
 
 
