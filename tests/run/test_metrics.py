@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
+import shutil
 
 import numpy as np
 import pytest
 
 import statekeep as sk
-from support import assert_same, module
-from support.relaunching import assert_resumes_exactly
+from support import SUPPORT, assert_same, forking, module
+from support.relaunching import Ticks, assert_resumes_exactly, launch
 
 torch = module("torch")
 models = module("support.small_models")
@@ -40,14 +41,135 @@ def test_a_metric_keeps_its_weights_while_gradients_are_pending(tmp_path):
         assert_same(dict(sk.load(step)["model"]), dict(measured[epoch]))
 
 
-def test_a_metric_that_is_reported_before_the_items_update_is_warned_of_once(tmp_path):
+def top_of_item(measured, *, steps=7, **options):
+    """As nanoGPT's loop is: it evaluates, and then updates."""
+
+    def program(folder, tick):
+        model, state = trained()
+        with sk.Run(folder, state, **options) as run:
+            for step in run.steps(steps):
+                tick()
+                if step % 3 == 0:
+                    measured[step] = copy.deepcopy(model.state_dict())
+                    run.report(distance=abs(step - 3))
+                models.learn(model, state["optimizer"])
+        return models.values(state)
+
+    return program
+
+
+def test_a_metric_from_the_top_of_an_item_gets_a_step_with_its_own_weights(tmp_path):
+    measured = {}
+    final = assert_resumes_exactly(top_of_item(measured), tmp_path, 2, 3)
+    for folder in ("unbroken", "broken"):
+        *reported, last = sk.Run(tmp_path / folder).checkpoints
+        assert [(step.step, step.metrics["distance"]) for step in reported] == [(0, 3), (3, 0), (6, 3)]
+        for step in reported:
+            assert_same(dict(sk.load(step.path)["model"]), dict(measured[step.step]))
+        assert (last.step, last.metrics) == (7, {})
+        _, state = trained()
+        sk.restore(state, last)
+        assert_same(models.values(state), final)
+
+
+def test_the_best_step_of_such_a_run_resumes_and_forks_exactly(tmp_path):
+    keep = sk.Keep(last=1, best=1, metric="distance")
+    final = launch(top_of_item({}, keep=keep), tmp_path / "run")
+    best = sk.Run(tmp_path / "run").best
+    assert best.step == 3
+    ticks = Ticks()
+    assert_same(launch(top_of_item({}, start_from=best), tmp_path / "fork", ticks), final)
+    assert ticks.count == 3
+    assert_same(launch(top_of_item({}, keep=keep, resume="best"), tmp_path / "run"), final)
+
+
+def test_a_kill_between_the_last_metrics_step_and_the_final_one_loses_neither(tmp_path):
+    final = launch(top_of_item({}), tmp_path)
+    shutil.rmtree(sk.Run(tmp_path).latest.path)
+    ticks = Ticks()
+    assert_same(launch(top_of_item({}), tmp_path, ticks), final)
+    _, state = trained()
+    sk.restore(state, tmp_path)
+    assert_same(models.values(state), final)
+    assert (ticks.count, [step.step for step in sk.Run(tmp_path).checkpoints]) == (0, [0, 3, 6, 7])
+
+
+def test_weights_that_are_swapped_in_for_a_report_are_the_ones_that_its_step_shows(tmp_path):
+    measured = {}
+
+    def program(folder, tick):
+        model, state = trained()
+        with sk.Run(folder, state, every=2) as run:
+            for epoch in run.epochs(3):
+                for _ in run.batches(range(2)):
+                    tick()
+                    models.learn(model, state["optimizer"])
+                own = model[0].weight.data
+                model[0].weight.data = own / 2
+                measured[epoch] = copy.deepcopy(model.state_dict())
+                run.report(epoch=epoch)
+                model[0].weight.data = own
+        return models.values(state)
+
+    with pytest.warns(sk.CheckpointWarning, match="Step 6, the last, shows the weights that epoch was measured on"):
+        assert_resumes_exactly(program, tmp_path, 3)
+    steps = sk.Run(tmp_path / "unbroken").checkpoints
+    assert [(step.step, step.metrics) for step in steps] == [(2 * epoch + 2, {"epoch": epoch}) for epoch in range(3)]
+    for epoch, step in enumerate(steps):
+        assert_same(dict(sk.load(step)["model"]), dict(measured[epoch]))
+
+
+def test_metrics_from_before_and_after_one_update_get_a_step_each(tmp_path):
     model, state = trained()
-    warns = pytest.warns(sk.CheckpointWarning, match="loss is stored with other weights.*report after an item's update")
-    with warns as caught, sk.Run(tmp_path, state) as run:
-        for _ in run.steps(3):
-            run.report(loss=1)
+    with sk.Run(tmp_path, state) as run:
+        for _ in run.steps(1):
+            run.report(before=model[0].weight.sum())
             models.learn(model, state["optimizer"])
-    assert len(caught) == 1
+            run.report(after=model[0].weight.sum())
+    totals = [sk.load(step)["model"]["0.weight"].sum().item() for step in run.checkpoints]
+    assert [step.metrics for step in run.checkpoints] == [{"before": totals[0]}, {"after": totals[1]}]
+
+
+def test_a_nan_in_the_later_weights_marks_the_step(tmp_path):
+    state = {"w": np.zeros(2)}
+    with pytest.warns(sk.CheckpointWarning, match="NaN"), sk.Run(tmp_path, state) as run:
+        for _ in run.steps(1):
+            run.report(loss=1)
+            state["w"] += np.nan
+    assert [step.has_nan for step in run.checkpoints] == [True, True]
+
+
+def test_large_weights_are_copied_only_where_a_report_has_needed_it_and_never_rank_wrongly(tmp_path):
+    state = {"w": np.zeros(3 << 20)}
+    warns = pytest.warns(sk.CheckpointWarning, match="metric total was measured on, so it is left out")
+    with warns, sk.Run(tmp_path, state, keep=sk.Keep(best=9, metric="total")) as run:
+        for step in run.steps(6):
+            if step % 2 == 0:
+                run.report(total=state["w"][0])
+            state["w"] += step > 0
+    found = {step.step: (step.metrics, sk.load(step)["w"][0]) for step in run.checkpoints}
+    assert found == {1: ({"total": 0}, 0), 4: ({"total": 3}, 3), 6: ({}, 5)}
+
+
+def test_a_model_inside_another_stateful_object_is_found(tmp_path):
+    class App:
+        def __init__(self):
+            self.model = models.network()
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+
+        def state_dict(self):
+            return {"net": self.model.state_dict()}
+
+        def load_state_dict(self, state):
+            self.model.load_state_dict(state["net"])
+
+    app = App()
+    first = copy.deepcopy(app.model.state_dict())
+    with sk.Run(tmp_path, {"app": app}) as run:
+        for _ in run.steps(1):
+            run.report(loss=1)
+            models.learn(app.model, app.optimizer)
+    assert_same(dict(sk.load(run.checkpoints[0])["app"]["net"]), dict(first))
 
 
 def test_a_metric_from_the_top_of_an_item_goes_to_the_step_that_was_saved_just_before(tmp_path):
@@ -157,26 +279,41 @@ class TrainState:
     layers: tuple
 
 
-def report_at_the_top(folder, every, *, updates_first=False):
-    state = {"train": TrainState((np.zeros(2), np.zeros(3))), "buffer": np.zeros(9 * updates_first)}
-    with sk.Run(folder, state, every=every, keep=sk.Keep(best=9, metric="total")) as run:
+class Layers:
+    def __init__(self, layers):
+        self.layers = layers
+
+    def state_dict(self):
+        return {"layers": tuple(layer.copy() for layer in self.layers)}
+
+    def load_state_dict(self, state):
+        self.layers = state["layers"]
+
+
+@pytest.mark.parametrize("every", [None, 2])
+@pytest.mark.parametrize("holder", [TrainState, Layers])
+@pytest.mark.parametrize("frozen", [0, 99], ids=["alone", "beside a larger array"])
+def test_weights_that_are_no_pytorch_model_are_found_too(holder, every, frozen, tmp_path):
+    state = {"train": holder((np.zeros(frozen), np.zeros(3)))}
+    with sk.Run(tmp_path, state, every=every, keep=sk.Keep(best=9, metric="total")) as run:
         for step in run.steps(4):
-            if updates_first:
-                state["train"].layers[1][:] += 1
             if step == 2:
                 run.report(total=state["train"].layers[1].sum())
-            (state["buffer"] if updates_first else state["train"].layers[1])[:] += 1
-    return run.best
+            state["train"].layers[1][:] += 1
+    assert (run.best.step, run.best.metrics) == (2, {"total": 6})
+    assert sk.load(run.best)["train"]["layers"][1].sum() == 6
 
 
-def test_weights_that_are_no_pytorch_model_are_found_inside_a_frozen_container(tmp_path):
-    best = report_at_the_top(tmp_path / "saved just before", every=2)
-    assert (best.step, best.metrics) == (2, {"total": 6})
-    assert sk.load(best)["train"]["layers"][1].sum() == 6
-    with pytest.warns(sk.CheckpointWarning, match="total is stored with other weights"):
-        report_at_the_top(tmp_path / "not saved", every=None)
+def test_a_number_that_is_noted_after_a_report_is_no_change_of_the_weights(tmp_path):
+    state = {"w": np.zeros(2), "best": np.zeros(())}
+    with sk.Run(tmp_path, state) as run:
+        for _ in run.steps(2):
+            state["w"] += 1
+            run.report(loss=1)
+            state["best"] += 1
+    assert [(step.step, step.metrics) for step in run.checkpoints] == [(1, {"loss": 1}), (2, {"loss": 1})]
 
 
-def test_a_metric_is_not_moved_back_for_a_large_array_that_is_not_the_weights(tmp_path):
-    with pytest.warns(sk.CheckpointWarning, match="total is stored with other weights"):
-        assert report_at_the_top(tmp_path, every=2, updates_first=True).step == 3
+def test_a_report_on_rank_0_alone_or_of_sharded_weights_keeps_its_weights(tmp_path):
+    done = forking.torchrun(2, SUPPORT / "reporting_ranks.py", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -19,6 +19,10 @@ class Gradients:
         """Whether an optimizer is in the middle of an accumulation, so that a save should wait."""
         return False
 
+    def await_an_update(self) -> bool:
+        """Whether there are optimizers, and none has stepped in this item."""
+        return False
+
     def are_unreachable(self) -> bool:
         """Whether some pending gradients lie where they cannot be saved."""
         return False

@@ -21,7 +21,7 @@ from statekeep.native import folder as folders
 from statekeep.native.destination import Destination
 from statekeep.native.folder_writer import DataFileWriter, LinkSource
 from statekeep.native.manifest import StepRecord
-from statekeep.native.steps import size_of, warn_if_part_of_a_run, without_run_entries
+from statekeep.native.steps import later_entries, size_of, warn_if_part_of_a_run, without_run_entries
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.nan import names_with_nan
 from statekeep.snapshot.tree import Branch, Snapshot
@@ -114,7 +114,9 @@ class PlannedSave:
         if not self.save.finds_nan or self.save.step is None:
             return []
         expected = set(self.save.step.nan_at_start or ())
-        return names_with_nan({n: a for n, a in without_run_entries(arrays.tree.items).items() if n not in expected})
+        views = without_run_entries(arrays.tree.items), later_entries(arrays.tree.items)
+        unexpected = ({name: array for name, array in view.items() if name not in expected} for view in views)
+        return sorted({name for view in unexpected for name in names_with_nan(view)})
 
     def _commit(self, reports: list[Report]) -> Outcome:
         assert self.leader is not None

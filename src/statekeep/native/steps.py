@@ -25,6 +25,9 @@ T = TypeVar("T")
 RUN_KEY = "__run__"
 """The top-level key under which a step holds the run's own counters and generators."""
 
+LATER_KEY = "later"
+"""Under `RUN_KEY`, in a step that shows the weights of a report: by name, the arrays as they were at the save point."""
+
 SET_ASIDE = "SET-ASIDE.txt"
 WENT_BACK = "The run went back to step"
 """How the reason starts, for a step that was set aside with nothing wrong with it."""
@@ -43,6 +46,12 @@ def without_run(snapshot: Snapshot) -> Snapshot:
 
 def without_run_entries(entries: Mapping[str, T]) -> dict[str, T]:
     return {name: entry for name, entry in entries.items() if not name.startswith(f"{RUN_KEY}/")}
+
+
+def later_entries(entries: Mapping[str, T]) -> dict[str, T]:
+    """By the names of the entries that they stand for."""
+    prefix = f"{RUN_KEY}/{LATER_KEY}/"
+    return {name.removeprefix(prefix): entry for name, entry in entries.items() if name.startswith(prefix)}
 
 
 def size_of(arrays: Sequence[ArrayRecord]) -> int:

@@ -15,6 +15,7 @@ from statekeep.run.data.passes import Passes
 from statekeep.run.history import History, log
 from statekeep.run.journal import Ending, Event, Kind, Site
 from statekeep.run.loops import Loops
+from statekeep.run.measurements import Measurer
 from statekeep.run.observer import Moment, Observer, RunView
 from statekeep.run.record import Resumed
 from statekeep.run.replay.replay import Phase, Replay, Tools
@@ -26,7 +27,9 @@ from statekeep.run.signals.catching import StopSignals
 from statekeep.run.state.parts import Parts
 from statekeep.run.state.small_values import SmallValues
 from statekeep.run.state.switches import Switches
+from statekeep.run.state.weights import Weights
 from statekeep.run.step_checkpointer import StepCheckpointer
+from statekeep.run.step_saver import StepSaver
 
 _LINES_OF_A_CALL = 4
 
@@ -46,8 +49,8 @@ class EnteredRun:
         self.signals = StopSignals(settings.signals)
         resources.enter_context(self.signals.catching())
         self.history = History(settings.folder, settings.name, settings.keep)
-        self._parts = parts = Parts(state, settings.name_filter)
-        values = SmallValues(parts)
+        parts = Parts(state, settings.name_filter)
+        values, weights = SmallValues(parts), Weights(parts, settings.name_filter, has_other_ranks=group.size > 1)
         self.checkpointer = checkpointer = StepCheckpointer(self.history, state, group, settings)
         self.resumed = resumed = checkpointer.open(settings.resume, resources)
         if resumed is not None and group.rank == 0:
@@ -57,9 +60,14 @@ class EnteredRun:
         gradients = adapters.watch_gradients(parts.objects_and_arrays)
         resources.callback(gradients.close)
         self.schedule = schedule = Schedule(settings.every, settings.time_limit, entered)
+        if record is not None and record.notes.next_metrics is not None:  # It was killed between two saves.
+            schedule.take_over_save(record.notes.next_metrics)
+        self._gradients = gradients
+        self._measurer = Measurer(weights)
+        self._saver = saver = StepSaver(checkpointer, self._measurer, resumed)
         tools = Tools(group, checkpointer.restorer, values, switches, gradients, schedule)
         self._replay = Replay(tools, resumed)
-        self._save_points = SavePoints(checkpointer, schedule, gradients, parts, self.signals, observer, resumed)
+        self._save_points = SavePoints(checkpointer, schedule, gradients, saver, self.signals, observer, resumed)
         passes = Passes(group, parts, values, record, strict=settings.strict)
         self.loops = Loops(tools, self._replay, passes, self._save_points, resumed)
         resources.callback(self.loops.close)
@@ -89,9 +97,16 @@ class EnteredRun:
         whole = None if limit is None else math.ceil(min(limit, sys.maxsize))  # It may be a float, or infinite.
         return Call(kind, Site.of(caller, self._entered_at), whole, step_read)
 
-    def report(self, metrics: Mapping[str, Any]) -> None:
-        numbers = as_numbers(metrics)
-        self.schedule.request_save(numbers, self._parts.weights_mark() if numbers else None)
+    def report(self, metrics: Mapping[str, Any], caller: FrameType, step: int | None = None) -> None:
+        numbers, progress, measurement = as_numbers(metrics), self.loops.progress, None
+        if numbers:
+            measurement = self._measurer.measure(
+                Site.of(caller),
+                progress.step if step is None else step,
+                progress.epoch,
+                update_is_to_come=self.loops.item_is_unfinished and self._gradients.await_an_update(),
+            )
+        self.schedule.request_save(numbers, measurement)
 
     def save(self, step: int | None, metrics: Mapping[str, Any], caller: FrameType) -> None:
         """Save now if the program is in none of the loops, and otherwise at the next save point."""
@@ -109,11 +124,12 @@ class EnteredRun:
             self._interrupted_in = loops.begun
             warn("An exception left the step half done, so it is not saved.")
             return
-        self.report(metrics)
         if loops.is_inside:
+            self.report(metrics, caller, step)
             if step is not None:
                 progress.step, loops.step_was_given = step, True
             return
+        self.schedule.request_save(as_numbers(metrics))
         if replay.note_hand_save(Site.of(caller, self._entered_at), progress.step, sets_the_step=sets_the_step):
             progress.step = progress.step if step is None else step
             self.schedule.note_own_step()
@@ -144,6 +160,8 @@ class EnteredRun:
             self._warn_of_unsaved_steps()
         if replay.journal.opening.has_own_loop:
             replay.warn_of_repeated_changes("after the program's own loop", "after leaving the run")
+        if not wishes.status:
+            self._saver.warn_if_the_last_weights_are_hidden()
         if wishes.status in (0, STOPPED):
             self._note_that_the_left_loop_goes_on()
         return wishes.status
@@ -163,10 +181,10 @@ class EnteredRun:
         is_cut_short = (
             left is not None and journal.events[-1].kind.is_loop and (loops.item_is_unfinished or is_in_epoch)
         )
-        is_saved = not is_cut_short and save_points.last_saved == (progress.step, progress.epoch)
+        is_saved = not is_cut_short and self._saver.last is not None and self._saver.last.is_at(progress)
         if is_saved and (journal.events or not was_asked_for):
             # A launch with a higher limit goes on from this step, so the state must stay as the last loop left it.
-            save_points.label_last_step()
+            self._saver.label_last_step(self.schedule.wishes, is_finished=save_points.is_finished)
             return
         if is_cut_short and loops.item_is_unfinished:  # The program asked and then left, as early stopping does.
             loops.finish_item()
@@ -181,7 +199,7 @@ class EnteredRun:
         return loop if loop is not None and loop.ending is not Ending.EXHAUSTED else None
 
     def _warn_of_unsaved_steps(self) -> None:
-        step, saved = self.loops.progress.step, (self._save_points.last_saved or (0, 0))[0]
+        step, saved = self.loops.progress.step, self._saver.last.reached[0] if self._saver.last else 0
         if step > saved and self._replay.journal.events and self.checkpointer.group.rank == 0:
             which = f"step {step} is" if step == saved + 1 else f"steps {saved + 1} to {step} are"
             warn(
@@ -193,8 +211,8 @@ class EnteredRun:
         """A save after a `break` says that the loop has ended. If no loop follows, the program has only paused."""
         save_points = self._save_points
         is_saved_after_break = self._replay.journal.has_saves_after_a_break() and self._replay.phase is Phase.LIVE
-        if is_saved_after_break and save_points.last_saved is not None and not save_points.is_finished:
-            self.checkpointer.mark_as_going_on(save_points.last_saved[0])
+        if is_saved_after_break and self._saver.last is not None and not save_points.is_finished:
+            self.checkpointer.mark_as_going_on(self._saver.last.number)
             if self.loops.item_is_unfinished and self.checkpointer.group.rank == 0:
                 log.warning(
                     "statekeep: the item that was left by break is not counted: run.steps will hand it out again, and "

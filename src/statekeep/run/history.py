@@ -197,6 +197,9 @@ class History:
     def _is_own(self, step: StoredStep) -> bool:
         return not step.is_users and step.record.run_id in (None, self._run_id)
 
+    def metrics_of(self, number: int) -> dict[str, float]:
+        return next((step.metrics for step in self._steps if step.number == number), {})
+
     def newest_without_nan(self) -> int | None:
         return next((step.number for step in reversed(self._steps) if step.record.has_nan is False), None)
 

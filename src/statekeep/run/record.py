@@ -98,7 +98,9 @@ class Notes(msgspec.Struct):
     switched: dict[str, bool] = {}
     weights: int | None = None
     all_weights: int | None = None
-    """The two samples of a `WeightsMark`."""
+    """The two samples of a `WeightsMark`, for the weights that the step shows."""
+    next_metrics: dict[str, float] | None = None
+    """If this step shows the weights of a report, and another was to be saved right after it: that one's metrics."""
 
 
 @dataclasses.dataclass

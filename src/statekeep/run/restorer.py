@@ -8,7 +8,7 @@ from typing import NamedTuple
 from statekeep.api.reading import read_with, restore_together
 from statekeep.distributed.group import Group
 from statekeep.errors import MismatchError, UnsupportedValueError, listing, printable, warn
-from statekeep.native.steps import RUN_KEY, StoredStep, without_run
+from statekeep.native.steps import LATER_KEY, RUN_KEY, StoredStep, without_run
 from statekeep.objects import apply, growth, hints
 from statekeep.objects.build import Builder
 from statekeep.objects.capture import Walked, walk
@@ -16,6 +16,7 @@ from statekeep.objects.growth import Grown, Outline
 from statekeep.objects.ledger import Findings
 from statekeep.objects.match import Match, match
 from statekeep.run import metadata
+from statekeep.run.earlier_weights import as_at_the_save_point
 from statekeep.run.history import log
 from statekeep.run.record import Progress, RankRecord, Resumed
 from statekeep.run.settings import Settings
@@ -80,7 +81,7 @@ class Restorer:
 
         def read(stored: Snapshot) -> Resumed:
             with group.together("read the run's counters"):
-                items = dict(stored.tree.items[RUN_KEY].items)
+                items = {key: node for key, node in stored.tree.items[RUN_KEY].items.items() if key != LATER_KEY}
                 by_rank = items.pop("ranks").items
                 progress = Progress.from_state(Builder(stored.source).build(Branch("dict", items)))
                 record = RankRecord.from_state(Builder(stored.source).build(by_rank.get(group.rank, by_rank[0])))
@@ -149,7 +150,7 @@ class Restorer:
         return _Fit(is_renamed, grown, edits, is_partial, awaited), matched
 
     def _view(self, stored: Snapshot, name_filter: NameFilter, *, is_renamed: bool) -> Snapshot:
-        snapshot = selection.for_rank(without_run(stored), self._group.rank)
+        snapshot = selection.for_rank(without_run(as_at_the_save_point(stored)), self._group.rank)
         snapshot = renamed(snapshot, renamer(self._settings.rename)) if is_renamed else snapshot
         return selection.select(snapshot, name_filter=name_filter)
 

@@ -264,7 +264,7 @@ class Run:
                     run.report(loss=validate())
             ```
         """
-        self._entered().report(metrics)
+        self._entered().report(metrics, sys._getframe(1))
 
     def save(self, step: int | None = None, metrics: Mapping[str, Any] | None = None) -> None:
         """Save now, for a loop of your own. Inside one of the run's loops, it saves at the next save point.

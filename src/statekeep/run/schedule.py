@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from statekeep.run.state.parts import WeightsMark
+from statekeep.run.measurements import Measurement
 
 
 def check_interval(every: object) -> None:
@@ -35,11 +35,13 @@ class Wishes:
     """What the program has asked for since the last save."""
 
     save: bool = False
+    save_itself: bool = False
+    """Whether a save was asked for with no metric."""
     stop: bool = False
     finish: bool = False
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    measured_on: Mapping[str, WeightsMark] = dataclasses.field(default_factory=dict)
-    """For each metric, the weights when it was reported."""
+    measurements: Mapping[str, Measurement] = dataclasses.field(default_factory=dict)
+    """By metric. One that is saved as soon as it is reported has none."""
 
 
 class Schedule:
@@ -52,9 +54,15 @@ class Schedule:
         self.requests = 0
         """How often the program has asked for anything."""
 
-    def request_save(self, metrics: Mapping[str, float], weights: WeightsMark | None = None) -> None:
-        measured_on = {**self.wishes.measured_on, **(dict.fromkeys(metrics, weights) if weights else {})}
-        self._request(save=True, metrics={**self.wishes.metrics, **metrics}, measured_on=measured_on)
+    def request_save(self, metrics: Mapping[str, float], measurement: Measurement | None = None) -> None:
+        measurements = {name: earlier for name, earlier in self.wishes.measurements.items() if name not in metrics}
+        measurements |= dict.fromkeys(metrics, measurement) if measurement else {}
+        save_itself, metrics = self.wishes.save_itself or not metrics, {**self.wishes.metrics, **metrics}
+        self._request(save=True, save_itself=save_itself, metrics=metrics, measurements=measurements)
+
+    def take_over_save(self, metrics: Mapping[str, float]) -> None:
+        """One that an earlier launch was about to make. It is no request of this one's, and no replay drops it."""
+        self.wishes = self._held = Wishes(save=True, save_itself=True, metrics=metrics)
 
     def request_stop(self) -> None:
         self._request(stop=True)
@@ -89,9 +97,12 @@ class Schedule:
         self._has_made_progress = True
 
     def is_due(self) -> bool:
+        return self.is_time_to_save() or self.wishes.save
+
+    def is_time_to_save(self) -> bool:
         every = self._every
         is_time = isinstance(every, timedelta) and time.monotonic() - self._last_save >= every.total_seconds()
-        return self._passed_multiple or is_time or self.wishes.save
+        return self._passed_multiple or is_time
 
     def must_stop(self) -> bool:
         """A launch does one step at least, or else a slow start would be all that any launch does."""

@@ -28,12 +28,14 @@ from statekeep.native.manifest import StepRecord
 from statekeep.native.steps import RUN_KEY, StoredStep
 from statekeep.objects.capture import Walked, capture, to_snapshot
 from statekeep.run.checkpointer import Checkpointer
+from statekeep.run.earlier_weights import Changes, EarlierWeights, agree_on_changes, showing
 from statekeep.run.history import Candidates, History, Labels, NextSave, log
 from statekeep.run.nan_alarm import NanAlarm
 from statekeep.run.record import Notes, Progress, RankRecord, Resumed
 from statekeep.run.restorer import Restorer, is_made_by, warn_of_lost_objects
 from statekeep.run.settings import Settings
 from statekeep.run.state.fingerprints import fingerprints_of
+from statekeep.run.state.weights import WeightsCopy
 from statekeep.run.step import public_step
 from statekeep.runtime import threads
 from statekeep.snapshot import tree as trees
@@ -113,17 +115,35 @@ class StepCheckpointer(Checkpointer):
 
     # Saving.
 
-    def save(self, progress: Progress, rank_record: Callable[[], RankRecord], labels: Labels) -> None:
+    def earlier_weights(self, step: int, epoch: int, copy: WeightsCopy | None) -> EarlierWeights | None:
+        """None if no step can show them, or they do not differ from the state's."""
+        with self.group.together("capture the state"):
+            walked = self.restorer.walk()
+            copies = copy.earlier_arrays(walked, self._capture(walked).tree) if copy else {}
+        changes = Changes([*copies] if copy else None, any(array.shard for array in copies.values()))
+        names, holders = agree_on_changes(self.group, changes)
+        return EarlierWeights(step, epoch, names, copies, holders) if names else None
+
+    def is_ranked(self, step: int) -> bool:
+        """Whether a saved step has the metric that ranks the steps. Only rank 0 knows."""
+        return self.ranking_metric in self._history.metrics_of(step)
+
+    def save(
+        self,
+        progress: Progress,
+        rank_record: Callable[[], RankRecord],
+        labels: Labels,
+        earlier: EarlierWeights | None = None,
+    ) -> None:
         """`rank_record` is called along with capturing the state, so that every rank hears if it fails."""
         started = time.perf_counter()
         self.wait()
         history, group = self._history, self.group
-        target = group.on_leader(
-            "name the step", lambda: history.next_save(progress.step, progress.epoch, labels), NextSave
-        )
+        step, epoch = (earlier.step, earlier.epoch) if earlier else (progress.step, progress.epoch)
+        target = group.on_leader("name the step", lambda: history.next_save(step, epoch, labels), NextSave)
         place, link_from = history.folder / target.name, None
         if self._settings.link_unchanged and target.newest:
-            link_from = LinkSource(history.folder / target.newest[0], is_same_step=target.newest[1] == progress.step)
+            link_from = LinkSource(history.folder / target.newest[0], is_same_step=target.newest[1] == step)
 
         def capture_step() -> Snapshot:
             walked = self.restorer.walk()
@@ -132,7 +152,7 @@ class StepCheckpointer(Checkpointer):
             self._warn_of_lost_objects(own.notes)
             record = {RUN_KEY: {**progress.to_state(), "ranks": PerRank(own.to_state())}}
             snapshot.tree.items.update(capture(record, NameFilter(), group.rank).tree.items)
-            return snapshot
+            return showing(snapshot, earlier) if earlier else snapshot
 
         def note_write(write: Write) -> None:
             self._write = write
@@ -140,7 +160,7 @@ class StepCheckpointer(Checkpointer):
         job = JointSave(
             group,
             Destination(place, compression=self._compression),
-            self._writers,
+            earlier.holders if earlier and len(earlier.holders) < group.size else self._writers,
             target.record,
             link_from,
             finds_nan=self._nan_alarm.is_on,

@@ -8,11 +8,8 @@ A program is a row of phases, with a stretch of other code before and after each
 - Around a loop that the program counts itself, nothing is changed or reported before, or saved directly after.
 - No two loaders give the same data.
 - The first loop's limit is not relative to `run.step`, and the last top-level loop is left early only by `run.finish`.
-
-The metric `weights` is reported only where a save point comes before the next change. `loss` is reported anywhere.
 """
 
-import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -84,7 +81,7 @@ class _Writer:
             previous, self.follows_own_loop = body[-1], kind == "own loop"
             is_opening &= kind == "own loop"
             previous.is_pinned |= index in (0, count - 1) or kind == "own loop"
-        body += self.stretch(END, save_point_follows=True)
+        body += self.stretch(END)
         options = self.options()
         return Program(
             body=body,
@@ -109,20 +106,20 @@ class _Writer:
         if kind == "loop":
             loop = self.plan(in_epoch=False, is_first=is_first, may_break=not is_last)
             is_reached = loop.limit == "absolute" and not is_first and self.dice.chance(0.1)
-            before = self.stretch(place, is_early=is_first, save_point_follows=not is_reached)
+            before = self.stretch(place, is_early=is_first)
             self.most_steps += 0 if is_reached else loop.size
-            return _pin_after_report([*before, *_preparation(loop), self.loop(loop, self.most_steps)])
+            return [*before, *_preparation(loop), self.loop(loop, self.most_steps)]
         is_own = kind == "own epochs"
         repeats_count = not is_own and self.least_epochs < self.most_epochs and self.dice.chance(0.5)
-        before = self.stretch(place, is_early=is_first, save_point_follows=not is_own and not repeats_count)
+        before = self.stretch(place, is_early=is_first)
         if is_own:
             return [*before, self.own_epochs(is_first=is_first, is_last=is_last)]
         self.most_epochs += 0 if repeats_count else self.dice.randint(1 if self.most_epochs else 2, 3)
-        return _pin_after_report([*before, self.epochs(is_last=is_last)])
+        return [*before, self.epochs(is_last=is_last)]
 
     def own_loop(self):
         self.most_steps += self.dice.randint(1, 3)
-        body = self.stretch(OWN_ITEM, [Statement("learn(step)")], save_point_follows=True)
+        body = self.stretch(OWN_ITEM, [Statement("learn(step)")])
         body.append(Statement("run.save(step + 1)", ("own loop",), is_pinned=True))
         return Statement(f"for step in range(run.step, {self.most_steps}):", body=body)
 
@@ -156,9 +153,8 @@ class _Writer:
             limit += loop.size
             is_needed = is_own and index == 0
             is_conditional = not is_needed and dice.chance(0.25)
-            is_sure = not is_conditional and loop.limit != "absolute"
             place, extra = (BETWEEN_LOOPS, []) if index else (TOP, top)
-            body += self.stretch(place, extra, is_early=is_early and not index, save_point_follows=is_sure)
+            body += self.stretch(place, extra, is_early=is_early and not index)
             goes_to_the_top = index and not is_early and dice.chance(0.5)
             (at_the_top if goes_to_the_top else body).extend(_preparation(loop))
             epoch = f"(epoch - {numbers.start})" if numbers.start else "epoch"
@@ -168,11 +164,11 @@ class _Writer:
                 subject, condition = self.condition(["the epoch", "a draw"], likelihood=0.6)
                 statement.features += (f"loop conditional on {subject}",)
                 statement = Statement(f"if {condition}:", body=[statement])
-            body = _pin_after_report([*body, statement])
+            body = [*body, statement]
         if not loops:
             body += self.stretch(TOP, top)
         self.most_steps += per_epoch * len(numbers)
-        return [*at_the_top, *body, *self.stretch(TAIL, tail, save_point_follows=not is_own)]
+        return [*at_the_top, *body, *self.stretch(TAIL, tail)]
 
     # The loops that count steps.
 
@@ -220,11 +216,11 @@ class _Writer:
         subjects = ["the state", "a draw", "the step", "the item"]
         jump = self.jump(ITEM, subjects, may_break=may_break, may_finish=True)
         changes = self.dice.choice([0, 0, 1, 2])
-        return self.stretch(ITEM, [Statement("learn(item)"), *jump], changes=changes, save_point_follows=True)
+        return self.stretch(ITEM, [Statement("learn(item)"), *jump], changes=changes)
 
     # The code in and around the loops.
 
-    def stretch(self, place, extra=(), *, changes=None, is_early=False, save_point_follows=False, may_report=True):
+    def stretch(self, place, extra=(), *, changes=None, is_early=False, may_report=True):
         """Changes, saves, reports and ticks, mixed with the `extra` statements."""
         dice = self.dice
         count = dice.choice([0, 1, 1, 2, 3]) if changes is None else changes
@@ -237,11 +233,10 @@ class _Writer:
             save = self.now_and_then(place, Statement(text, (f"save {place}",)))
             statements.insert(0 if is_early else dice.randint(0, len(statements)), save)
         if may_report and self.may_save(place) and dice.chance(self.reports):
-            if save_point_follows and (place == ITEM or not self.may_finish) and dice.chance(0.8):
-                statements.append(self.now_and_then(place, Statement(_REPORT, (f"report {place}", "weights metric"))))
-            else:
+            report = Statement(_REPORT, (f"report {place}", "weights metric"))
+            if dice.chance(0.2):
                 report = Statement('run.report(loss=state["w"].sum())', (f"report {place}",))
-                dice.insert(statements, self.now_and_then(place, report))
+            dice.insert(statements, self.now_and_then(place, report))
         for _ in range(1 + (len(statements) > 2)):
             dice.insert(statements, Statement(f"tick(run, {next(self.ticks)})", (f"tick {place}",)))
         return statements
@@ -282,11 +277,3 @@ class _Writer:
 
 def _preparation(loop):
     return [loop.loader.preparation] if loop.loader and loop.loader.preparation else []
-
-
-def _pin_after_report(statements):
-    """The last of these is a loop, whose start may be the save point that a report before it counts on."""
-    *before, loop = statements
-    since_last_loop = itertools.takewhile(lambda statement: statement.body is None, reversed(before))
-    has_report = any(statement.text == _REPORT for statement in since_last_loop)
-    return [*before, dataclasses.replace(loop, is_pinned=loop.is_pinned or has_report)]

@@ -56,7 +56,8 @@ def _faults(source, found, stop, unbroken, folder, checked, has_stopped_before=F
             _gist(warning) not in expected and "was never reported" not in warning
         ):  # A launch may end before any report.
             yield f"warns {_gist(warning)[:70]}", warning
-    if "weights=" in source and not any("was not measured on that step" in warning for warning in unbroken.warnings):
+    is_warned_of = any(re.search("was not measured on that|metric weights was", each) for each in unbroken.warnings)
+    if "weights=" in source and not is_warned_of:
         yield from _misplaced_metrics(folder, checked)
 
 

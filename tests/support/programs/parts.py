@@ -26,11 +26,9 @@ def number(item):
 
 def fingerprint(state):
     """A metric that tells which weights it was measured on. It takes a live state or a loaded one."""
-    data = state["w"].tobytes()
-    if "model" in state:
-        model = state["model"]
-        data += (model["3.weight"] if isinstance(model, dict) else model[3].weight.detach().numpy()).tobytes()
-    return zlib.crc32(data)
+    if (model := state.get("model")) is None:
+        return zlib.crc32(state["w"].tobytes())
+    return zlib.crc32((model["3.weight"] if isinstance(model, dict) else model[3].weight.detach().numpy()).tobytes())
 
 
 class Bar:

@@ -15,9 +15,8 @@ from statekeep.adapters.gradients import Gradients
 from statekeep.adapters.torch import private
 from statekeep.adapters.torch.optimizer import parameters_of
 from statekeep.adapters.torch.tensors import local
+from statekeep.adapters.training import with_what_they_hold
 from statekeep.adapters.versions import PYTORCH
-
-_MOST_IN_A_LIST = 64
 
 
 def _change_count(grad: torch.Tensor) -> int:
@@ -67,7 +66,7 @@ class TorchGradients(Gradients):
     def look_again(self) -> None:
         objects = self._find_objects()
         # A wrapper, such as a Noam schedule, may report an optimizer's state as its own.
-        reached = _with_what_they_hold(objects)
+        reached = with_what_they_hold(objects)
         self._optimizers = [item for item in reached if isinstance(item, torch.optim.Optimizer)]
         self._scalers = [item for item in reached if isinstance(item, self._scaler_class)]
         listed = {id(found): found for item in objects for found in (item, getattr(item, "optimizer", None))}
@@ -108,6 +107,9 @@ class TorchGradients(Gradients):
             self._steps.is_pending(parameter.grad) for parameter in waiting if id(parameter) not in stepped
         )
 
+    def await_an_update(self) -> bool:
+        return bool(self._optimizers) and not (self._steps.stepped or self._steps.has_compiled_step)
+
     def are_unreachable(self) -> bool:
         return any(True for module in self._sharded for _ in private.unreduced_gradients(module))
 
@@ -141,22 +143,6 @@ class TorchGradients(Gradients):
                     _fill_gradient(parameter, values)
                 else:
                     parameter.grad = None
-
-
-def _with_what_they_hold(objects: Sequence[Any]) -> list[Any]:
-    """Under any attribute's name, and through other stateful objects. A model's attributes are not its state."""
-    found = list({id(item): item for item in objects}.values())
-    seen = set(map(id, found))
-    for item in found:
-        if isinstance(item, torch.nn.Module | torch.Tensor):
-            continue
-        for value in getattr(item, "__dict__", {}).values():
-            is_few = type(value) in (list, tuple) and len(value) <= _MOST_IN_A_LIST
-            for held in value if is_few else [value]:
-                if id(held) not in seen and hasattr(type(held), "state_dict"):
-                    seen.add(id(held))
-                    found.append(held)
-    return found
 
 
 @torch.no_grad()

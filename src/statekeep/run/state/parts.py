@@ -3,12 +3,11 @@
 import collections
 import functools
 from collections.abc import Iterable, Sized
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from statekeep.adapters import containers
 from statekeep.adapters import table as adapters
 from statekeep.adapters.base import LiveBranch
-from statekeep.adapters.samples import sample_hash, spread_hash
 from statekeep.adapters.training import TrainingObject
 from statekeep.objects.capture import stateful_objects
 from statekeep.runtime.collector import gc_paused
@@ -28,14 +27,6 @@ def name_of(path: Path) -> str:
     return "/".join(map(str, path))
 
 
-class WeightsMark(NamedTuple):
-    sample: int
-    is_certain: bool
-    """False if the state has no model, so that the array of floats that was largest on entering stands for them."""
-    of_all: int
-    """A sample of all that may be weights. If it is the same, they surely are."""
-
-
 class Parts:
     """A part is a value in one of the state's dicts, dataclasses or namespaces, or in a list of models."""
 
@@ -43,8 +34,6 @@ class Parts:
         self._state, self._name_filter = state, name_filter
         self._objects: list[Any] = []
         self._objects_found_among: list[int] | None = None
-        floats = {path: array.nbytes for path, array in _arrays_of_floats(self.all()).items()}
-        self._largest_array = max(floats, key=floats.__getitem__, default=())
 
     def all(self) -> dict[Path, Any]:
         found = _parts_of(self._state)
@@ -76,47 +65,9 @@ class Parts:
     def weights(self) -> list[Any]:
         return weights_among(self.all().values())
 
-    def weights_mark(self) -> WeightsMark:
-        """It changes when the weights do."""
-        parts = self.all()
-        if weights := weights_among(parts.values()):
-            sample = spread_hash(weights, waits_for_devices=True)
-            return WeightsMark(sample, is_certain=True, of_all=sample)
-        floats = _arrays_of_floats(parts)
-        sample = sample_hash(floats.get(self._largest_array), waits_for_devices=True)
-        return WeightsMark(sample, is_certain=False, of_all=spread_hash([*floats.values()], waits_for_devices=True))
-
 
 def weights_among(values: Iterable[Any]) -> list[Any]:
     return [weight for value in values if (found := adapters.as_training_object(value)) for weight in found.weights()]
-
-
-def _arrays_of_floats(parts: dict[Path, Any]) -> dict[Path, Any]:
-    """Also those inside a part that is a short list or cannot be changed, as Flax's `TrainState` cannot."""
-    found = {}
-    for path, value in parts.items():
-        if _is_array_of_floats(value):
-            found[path] = value
-        elif len(path) < _DEEPEST and (live := _open_short_container(value)):
-            found |= _arrays_of_floats({(*path, key): item for key, item in live.items.items()})
-    return found
-
-
-def _open_short_container(value: Any) -> LiveBranch | None:
-    cls: type = type(value)
-    is_short = _may_be_container(cls) and not (isinstance(value, Sized) and len(value) > _MOST_OBJECTS_IN_A_LIST)
-    return containers.as_branch(value) if is_short else None
-
-
-def _is_array_of_floats(value: Any) -> bool:
-    if (array_type := adapters.array_type(value)) is None or array_type.has_parts(value):
-        return False
-    return _is_float_dtype(value.dtype) and hasattr(value, "nbytes")
-
-
-@functools.lru_cache(maxsize=256)
-def _is_float_dtype(dtype: object) -> bool:
-    return "float" in str(dtype)
 
 
 def _parts_of(state: object) -> dict[Path, Any]:
