@@ -196,3 +196,37 @@ def test_an_outermost_model_of_another_class_warns(tmp_path):
     sk.save(SGD(lr=0.5), tmp_path / "a")
     with pytest.warns(sk.CheckpointWarning, match="class SGD in the file, Adam in the target"):
         assert sk.load(tmp_path / "a", like=Adam()) == Adam(lr=0.5)
+
+
+@dataclasses.dataclass
+class Linear:
+    steps: int = 1
+
+
+@dataclasses.dataclass
+class Cosine:
+    steps: int = 1
+
+
+@dataclasses.dataclass
+class Warmed:
+    then: Linear | Cosine
+
+
+class Plan(pydantic.BaseModel):
+    decay: Linear | Cosine | Warmed | None = None
+
+
+@pytest.mark.parametrize("saved", [Cosine(5), Warmed(Cosine(5))])
+@pytest.mark.parametrize("own", [None, Linear()])
+def test_a_dataclass_in_a_models_union_gets_the_class_that_was_saved(saved, own, tmp_path):
+    sk.save(Plan(decay=saved), tmp_path / "a")
+    assert sk.load(tmp_path / "a", like=Plan(decay=own)).decay == saved
+
+
+def test_a_link_in_a_file_calls_no_resolver(calls, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("statekeep.adapters.configs.omegaconf.references", lambda _: {"a": "${spy:file}"})
+        sk.save(OmegaConf.create({"a": "file"}), tmp_path / "a")
+    assert sk.load(tmp_path / "a", like=OmegaConf.create({"a": ""})).a == "file"
+    assert not calls

@@ -79,6 +79,13 @@ def metadata_attrs(state: object) -> dict[str, Any]:
     return {"_metadata": rows}
 
 
+def children(data: Any) -> Items:
+    """Of a dict, a list or a tuple, by key or position. Anything else has none."""
+    if isinstance(data, dict):
+        return data
+    return dict(enumerate(data)) if isinstance(data, list | tuple) else {}
+
+
 def refill(container: Any, items: Items) -> Any:
     if isinstance(container, MutableSequence):
         container.clear()

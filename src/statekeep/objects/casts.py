@@ -28,7 +28,7 @@ def fitted(stored: Node, wanted: Array, *, exact_types: bool, is_in_model: bool,
         raise DoesNotFit(reason)
     if is_weight and stored.dtype in (np.int8, np.uint8) and dtypes.is_float(wanted.dtype):
         raise DoesNotFit(f"{reason}; it may be quantized")
-    if stored.dtype.kind == "c" != wanted.dtype.kind or not _is_exact(stored, wanted.dtype):
+    if (stored.dtype.kind == "c" and wanted.dtype.kind != "c") or not _is_exact(stored, wanted.dtype):
         raise DoesNotFit(f"{reason}; a cast would change its values")
     return stored
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from statekeep.adapters.base import WRAPPED_KEY, Attrs, Items, LiveBranch, Role, as_items
+from statekeep.adapters.containers import children
 from statekeep.snapshot.values import is_same
 
 Path: TypeAlias = tuple[Any, ...]
@@ -111,7 +112,7 @@ def _gives(config: Any, path: Path, text: str, wanted: Any) -> bool:
 def _write(config: Any, data: Any, links: Mapping[Path, str], path: Path) -> None:
     """It resolves nothing."""
     library = _library()
-    written, new = _children(library.OmegaConf.to_container(config)), _children(data)
+    written, new = children(library.OmegaConf.to_container(config)), children(data)
     with library.read_write(config), library.open_dict(config):
         for key in reversed([key for key in written if key not in new]):
             del config[key]
@@ -136,19 +137,15 @@ def _interpolations(config: Any) -> dict[Path, str]:
     return {path: text for path, text in _entries(written) if isinstance(text, str) and "${" in text}
 
 
-def _children(data: Any) -> dict[Any, Any]:
-    return data if isinstance(data, dict) else dict(enumerate(data)) if isinstance(data, list | tuple) else {}
-
-
 def _entries(data: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    for key, item in _children(data).items():
+    for key, item in children(data).items():
         yield (*path, key), item
         yield from _entries(item, (*path, key))
 
 
 def _at(data: Any, path: Path) -> Any:
     for key in path:
-        data = _children(data).get(key, _ABSENT)
+        data = children(data).get(key, _ABSENT)
     return data
 
 

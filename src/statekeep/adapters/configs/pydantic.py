@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterable
 from typing import Any
 
+from statekeep.adapters import containers
 from statekeep.adapters.base import WRAPPED_ATTRS, WRAPPED_KEY, Items, LiveBranch, MatchContext
 from statekeep.adapters.configs import model_classes
 from statekeep.adapters.stand_ins import with_stand_ins
@@ -82,18 +83,20 @@ def _is_empty(value: Any) -> bool:
 
 
 def _with_models(data: Any, node: Node, annotation: object) -> Any:
-    """The data, with a model wherever the file had one, so that no union has to guess."""
+    """The data, with a model or a dataclass wherever the file had one, so that no union has to guess."""
     if type(node) is not Branch or not isinstance(data, dict | list | tuple):
         return data
     cls = model_classes.stored_class(node, annotation)
-    declared, items = cls.model_fields if cls else {}, dict(model_classes.children(data))
-    if cls is None and model_classes.ATTR in node.attrs:
+    if cls is None and model_classes.is_instance(node):
         return data
+    declared, items = model_classes.annotations(cls) if cls else {}, dict(containers.children(data))
     for stored_key, child in node.items.items():
         if (key := untagged(stored_key)) in items:
-            items[key] = _with_models(items[key], child, declared[key].annotation if key in declared else annotation)
+            items[key] = _with_models(items[key], child, declared.get(key, annotation))
     if cls is not None:
-        return _validated(cls, items)
+        if not isinstance(made := _validated(cls, items), cls):
+            raise ValueError(f"a {cls.__name__} in the file, which pydantic cannot make. Put one in the target")
+        return made
     return items if type(data) is dict else type(data)(items.values()) if type(data) in (list, tuple) else data
 
 

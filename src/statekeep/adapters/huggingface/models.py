@@ -11,11 +11,10 @@ from statekeep.adapters import containers
 from statekeep.adapters.huggingface import weights
 from statekeep.adapters.huggingface.base import Saved, Translation
 from statekeep.adapters.torch import modules
+from statekeep.adapters.torch.module_names import PARALLEL
 from statekeep.adapters.torch.private import WRAPPER_CHILDREN
 from statekeep.snapshot.tree import MAX_DEPTH, key_name
 from statekeep.snapshot.values import SCALARS
-
-_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 def find(target: object, prefix: str = "", inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -32,7 +31,7 @@ def find(target: object, prefix: str = "", inside: tuple[int, ...] = ()) -> Iter
 
 def _in_module(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
     children = dict(module.named_children())
-    wrapped = ["module"] if isinstance(module, _PARALLEL) else [name for name in WRAPPER_CHILDREN if name in children]
+    wrapped = ["module"] if isinstance(module, PARALLEL) else [name for name in WRAPPER_CHILDREN if name in children]
     if wrapped:  # It forwards attributes, and adds nothing to the names.
         yield from _in_module(children[wrapped[0]], prefix)
     elif has_adapters(module) or _is_of_transformers(module):

@@ -12,7 +12,7 @@ from statekeep.adapters import containers
 from statekeep.adapters.torch import rehearsal
 from statekeep.adapters.torch.composite_parts import is_composite
 
-_DEEPEST = 5
+_is_lazy = torch.nn.parameter.is_lazy
 
 
 class ModuleBackup:
@@ -49,11 +49,8 @@ class ModuleBackup:
         return put_back
 
 
-_is_lazy = torch.nn.parameter.is_lazy
-
-
 def _add_parts(value: Any, found: dict[int, Any], depth: int) -> None:
-    if id(value) in found or depth > _DEEPEST:
+    if id(value) in found or depth > rehearsal.DEEPEST + 1:
         return
     if torch.is_tensor(value) or (type(value) is np.ndarray and value.flags.writeable):
         found[id(value)] = value

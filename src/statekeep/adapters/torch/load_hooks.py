@@ -16,7 +16,7 @@ import torch
 
 from statekeep.adapters.base import MatchContext
 from statekeep.adapters.torch import composite_parts, private, rehearsal, tensors, wrappers
-from statekeep.adapters.torch.module_names import Names
+from statekeep.adapters.torch.module_names import Names, dotted
 from statekeep.snapshot import composites
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Node, key_name
@@ -80,23 +80,23 @@ class Planner:
         has_extra_state = any(name.endswith(private.EXTRA_STATE_SUFFIX) for name in any_shape)
         self._plan.may_raise = has_extra_state or any(_has_unknown(code.before + code.after) for code in hosts.values())
         every = sorted((self._stored.keys() | self._items.keys()) - left_out) if hosts else []
-        done: tuple[str, ...] = ()
+        planned: tuple[str, ...] = ()  # The prefix of the latest host that was planned with all the hosts inside it.
         for path, code in hosts.items():
-            start = f"{path}.".lstrip(".")
-            names = every[bisect.bisect_left(every, start) : bisect.bisect_left(every, f"{path}/") if path else None]
-            may_edit = _has_unknown(code.before)
+            names, may_edit = _names_in(path, every), _has_unknown(code.before)
             if may_edit:
                 self._plan.hooked.update(names)
-            if path.startswith(done):
-                continue
-            fits = all(name in any_shape or self._fits(name) for name in names)
-            if not fits and self._take_what_it_takes(path, names, any_shape):
-                done = (start,)
-            elif may_edit:
-                if not (fits and self._refuses(path, names)):
-                    self._keep_old_values(path, names, may_rehearse=fits)
-                done = (start,) if fits else done
+            if not path.startswith(planned) and self._plan_host(path, names, any_shape, may_edit=may_edit):
+                planned = (dotted(path),)
         return self._plan
+
+    def _plan_host(self, path: str, names: list[str], any_shape: frozenset[str], *, may_edit: bool) -> bool:
+        """False if the hosts inside this one still need plans of their own."""
+        fits = all(name in any_shape or self._fits(name) for name in names)
+        if not fits and self._plan_migration(path, names, any_shape):
+            return True
+        if may_edit and not (fits and self._refuses(path, names)):
+            self._keep_old_values(path, names, may_rehearse=fits)
+        return may_edit and fits
 
     @functools.cached_property
     def _arrays_in_file(self) -> set[Hashable]:
@@ -131,7 +131,7 @@ class Planner:
 
         A hook is not asked, since its effects may lie outside the module. Nor is a host that would see zeros.
         """
-        method = private.load_hooks(self._names.modules[path])[0][0]
+        (method, *_), _ = private.load_hooks(self._names.modules[path])
         stored = [name for name in names if name in self._stored]
         is_small = all(getattr(self._stored[name], "nbytes", 0) < rehearsal.LARGE for name in stored)
         if not (stored and is_small and self._can_rehearse(path)) or method.__module__.startswith(_LEAVE_VALUES_ALONE):
@@ -158,8 +158,8 @@ class Planner:
                 filled -= set(map(self._names.name, self._rehearse(path, names, names, is_migration=False).direct))
         self._plan.copied |= filled
 
-    def _take_what_it_takes(self, path: str, names: list[str], any_shape: frozenset[str]) -> bool:
-        """False if it raises an error, or ignores the whole file. Its entries are then matched by name."""
+    def _plan_migration(self, path: str, names: list[str], any_shape: frozenset[str]) -> bool:
+        """For entries that do not fit. False if the host raises or ignores them all: they are then matched by name."""
         if self._has_wrapped_names or not self._can_rehearse(path):
             return False
         given = [name for name in names if name in self._stored or (name not in any_shape and self._fits(name))]
@@ -173,7 +173,7 @@ class Planner:
         if not path and not outcome.used_any and self._items and self._items.keys().isdisjoint(self._stored):
             return False
         self._follow(outcome, names, given, any_shape)
-        inside = f"{path}.".lstrip(".")
+        inside = dotted(path)
         self._plan.of_stored_version.update(name for name in self._names.modules if f"{name}.".startswith(inside))
         return True
 
@@ -231,6 +231,11 @@ class Planner:
             node.check()
             return rehearsal.zeros(node.shape, dtype, node.nbytes)
         return self._context.read_now(tensors.as_torch(node))
+
+
+def _names_in(path: str, every: list[str]) -> list[str]:
+    """`every` is sorted, and a slash is the character after a dot."""
+    return every[bisect.bisect_left(every, f"{path}.") : bisect.bisect_left(every, f"{path}/")] if path else every
 
 
 def detached(entry: Any) -> Any:

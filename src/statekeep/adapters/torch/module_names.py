@@ -7,7 +7,12 @@ import torch
 from statekeep.adapters.torch import private
 from statekeep.adapters.torch.wrappers import without_wrappers
 
-_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+
+
+def dotted(path: str) -> str:
+    """What the names in the submodule at this path start with."""
+    return f"{path}." if path else ""
 
 
 class Names:
@@ -15,7 +20,7 @@ class Names:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._children = list(module.named_modules(remove_duplicate=False))
-        self._parallel = [f"{path}.".lstrip(".") for path, child in self._children if isinstance(child, _PARALLEL)]
+        self._parallel = [dotted(path) for path, child in self._children if isinstance(child, PARALLEL)]
 
     def name(self, key: str) -> str:
         """It also takes a submodule's path."""

@@ -16,7 +16,7 @@ from statekeep.adapters.torch import bnb, load_hooks, private, tensors
 from statekeep.adapters.torch.adalora import values as adalora
 from statekeep.adapters.torch.backup import ModuleBackup
 from statekeep.adapters.torch.metrics import values as metrics
-from statekeep.adapters.torch.module_names import Names
+from statekeep.adapters.torch.module_names import Names, dotted
 from statekeep.adapters.torch.wrappers import without_wrappers
 from statekeep.adapters.training import TrainingObject
 from statekeep.snapshot import running
@@ -139,7 +139,7 @@ class ModelState:
 
 
 def _by_running_name(modules: Mapping[str, torch.nn.Module]) -> dict[str, torch.nn.Module]:
-    return {f"{path}.{running.KEY}".lstrip("."): module for path, module in modules.items()}
+    return {dotted(path) + running.KEY: module for path, module in modules.items()}
 
 
 def _resize(tensor: torch.Tensor, like: torch.Tensor) -> None:

@@ -18,6 +18,9 @@ LARGE = 1 << 20
 """From this many bytes on, a tensor's stand-in is zeros that take no memory."""
 
 CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
+DEEPEST = 5
+"""How many containers deep a module's attributes are followed."""
+
 _SEE_NO_VALUES = frozenset({"__get__", "__len__", "dim", "size", "numel", "is_floating_point"})
 _SIZE_MISMATCH = re.compile(r"size mismatch for (\S+): (.*)")
 
@@ -143,7 +146,7 @@ class _StandIns:
             if id(value) not in self._made:
                 self._made[id(value)] = value, _stand_in(value)
             return self._made[id(value)][1]
-        if type(value) not in CONTAINERS or depth > 4:
+        if type(value) not in CONTAINERS or depth >= DEEPEST:
             return value
         new = copy.copy(value)
         if isinstance(value, dict | list):
