@@ -115,3 +115,12 @@ def test_static_fields_are_compared_by_what_a_new_process_would_have_too(saved, 
     assert sk.load(tmp_path / "a", like=Block(norm, same)).option is same
     with pytest.warns(sk.CheckpointWarning, match="option .* in the file"):
         sk.load(tmp_path / "a", like=Block(norm, other))
+
+
+def test_a_partial_with_code_of_its_own_is_refused(tmp_path):
+    class Doubling(functools.partial):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    with pytest.raises(sk.UnsupportedValueError, match="Doubling"):
+        sk.save(eqx.nn.Lambda(Doubling(jax.nn.relu)), tmp_path / "a")

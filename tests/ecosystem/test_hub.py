@@ -36,8 +36,9 @@ def weights(value, name="w"):
     return safetensors.numpy.save({name: np.full(2, value, np.float32)})
 
 
-NEW, OLD = "a" * 40, "b" * 40
-REVISIONS = {"main": NEW, NEW: NEW, "refs/pr/1": OLD, OLD: OLD}
+NEW, OLD, PUSHED = "a" * 40, "b" * 40, "c" * 40
+REVISIONS = {"main": NEW, NEW: NEW, "refs/pr/1": OLD, OLD: OLD, "busy": OLD}
+AFTER_A_PUSH = {"busy": PUSHED}
 FILES = {
     NEW: {
         "config.json": b"{}",
@@ -51,6 +52,7 @@ FILES = {
         "vae/model.safetensors": weights(4),
     },
     OLD: {"model.safetensors": weights(5)},
+    PUSHED: {"model.safetensors": weights(6)},
 }
 
 
@@ -72,7 +74,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
             siblings = [{"rfilename": name} for name in FILES[commit]]
             return 200, {}, json.dumps({"id": "org/model", "sha": commit, "siblings": siblings}).encode()
         if found := re.fullmatch(f"/org/model/resolve/({'|'.join(REVISIONS)})/(.+)", path):
-            body = FILES[commit := REVISIONS[found[1]]][found[2]]
+            body = FILES[commit := (REVISIONS | AFTER_A_PUSH)[found[1]]][found[2]]
             self.server.downloaded += [found[2]] * (self.command == "GET")
             return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body
         return (
@@ -116,11 +118,11 @@ def test_only_the_files_that_are_needed_come_and_they_serve_offline(tmp_path):
         server.downloaded = []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            check(found | absent | {"hf://org/gated": "PermissionError"})
+            check(found | absent | {"hf://org/gated": "PermissionError", "hf://org/model@busy": {"w": 5}})
         finally:
             server.shutdown()
     needed = FILES[NEW].keys() - {"config.json", "pytorch_model.bin", "vae/model.safetensors"} | FILES[OLD].keys()
-    assert sorted(server.downloaded) == sorted(needed)
+    assert sorted(server.downloaded) == sorted([*needed, *FILES[PUSHED]])
     check(found | {"hf://org/model/vae": "ConnectionError"}, HF_HUB_OFFLINE="1")
     check(found)  # The server is gone.
 

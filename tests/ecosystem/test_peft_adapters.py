@@ -205,3 +205,16 @@ def test_the_advice_to_use_the_saved_config_gives_a_model_that_trains(tmp_path):
     sk.restore(target := make(config), tmp_path)
     assert target.get_nb_trainable_parameters() == saved.get_nb_trainable_parameters()
     assert_same(output(target), output(saved))
+
+
+def test_an_attention_adapter_that_an_older_peft_applied_otherwise_is_refused(tmp_path):
+    def attention():
+        model = torch.nn.ModuleDict({"attention": torch.nn.MultiheadAttention(4, 2)})
+        return peft.get_peft_model(model, lora(target_modules=["attention"], peft_version="0.22.0"))
+
+    attention().save_pretrained(tmp_path)
+    sk.restore(attention(), tmp_path)
+    path = tmp_path / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"peft_version": "0.9.0"}))
+    with pytest.raises(sk.MismatchError, match="out_proj twice"):
+        sk.restore(attention(), tmp_path)

@@ -143,3 +143,10 @@ def test_a_step_restores_into_the_model_itself_and_warns_for_its_bare_base(path)
     assert_same(target.merge_and_unload().state_dict(), saved.merge_and_unload().state_dict())
     with pytest.warns(sk.CheckpointWarning, match="put nothing into the target"):
         sk.restore(base(), path, root="model", strict=False)
+
+
+def test_scores_too_large_for_a_bare_models_file_are_named_in_the_warning(path, monkeypatch):
+    allocate(model := adalora(), torch.optim.SGD(model.parameters(), 0.1), 0)
+    monkeypatch.setattr("statekeep.formats.writing._MOST_INLINE", 0)
+    with pytest.warns(sk.CheckpointWarning, match=r"running values of these are left out:\n  base_model\n"):
+        sk.save(model, path)

@@ -60,7 +60,14 @@ def one_element(model):
     model[3].weight.data[13, 7] += 1
 
 
-@pytest.mark.parametrize("change", [one_element, lambda model: model.double(), lambda model: model[3].to("meta")])
+def same_bytes_in_another_shape(model):
+    model[3].weight.data = model[3].weight.data.view(32, 128)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [one_element, same_bytes_in_another_shape, lambda model: model.double(), lambda model: model[3].to("meta")],
+)
 def test_another_base_is_a_mismatch_and_nothing_changes(change, path):
     sk.save(sk.trainable(make()), path)
     view = sk.trainable(other := make())
@@ -106,6 +113,16 @@ def test_a_frozen_weight_that_changes_is_stored(is_counted, path):
     sk.save(view, path)
     sk.restore(sk.trainable(fresh := make()), path)
     assert_same(state_of(fresh), state_of(model))
+
+
+def test_a_frozen_weight_that_came_from_a_checkpoint_is_not_taken_for_the_base(path):
+    (model := make())[3].requires_grad_(True)
+    step(model)
+    sk.save(sk.trainable(model), path)
+    (resumed := make())[3].to("meta")
+    sk.restore(sk.trainable(resumed), path)
+    sk.save(sk.trainable(resumed), path)
+    assert_same(sk.load(path)["3.weight"], model[3].weight.data)
 
 
 def test_a_cast_after_the_call_stores_no_more(path):

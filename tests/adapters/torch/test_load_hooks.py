@@ -377,3 +377,19 @@ def test_a_hook_may_edit_an_entry_in_place(size, tmp_path):
         state[prefix + "weight"].clamp_(-0.01, 0.01)
 
     assert_as_pytorch(lambda: nn.Linear(size, size), lambda: hooked(nn.Linear(size, size), edit), tmp_path)
+
+
+def test_a_loader_that_forgives_everything_does_not_hide_a_file_of_other_names(path):
+    class Lenient(nn.Linear):
+        def load_state_dict(self, state):
+            super().load_state_dict(state, strict=False)
+
+    sk.save(old(), path)
+    with pytest.raises(sk.MismatchError, match="would fit with rename"):
+        sk.restore(Lenient(2, 2), path)
+
+
+def test_an_entry_that_a_hook_makes_needs_a_place(path):
+    sk.save(old(), path)
+    with pytest.raises(sk.MismatchError, match="bias +a load hook makes this entry"):
+        sk.restore(hooked(nn.Linear(2, 2, bias=False), rename), path)
