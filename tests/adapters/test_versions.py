@@ -52,7 +52,7 @@ def test_an_old_lightning_warns_that_its_resume_is_not_exact(monkeypatch):
     monkeypatch.setattr(module("lightning"), "__version__", "2.4.0")
     callback = module("statekeep.integrations.lightning").Generators()
     with pytest.warns(sk.CheckpointWarning, match="exact resume in mid-epoch needs Lightning 2.5 or later"):
-        callback.load_state_dict(callback.state_dict())
+        callback.on_load_checkpoint(None, module("lightning").LightningModule(), {})
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,12 @@ def test_a_config_comes_back(cls, tmp_path, monkeypatch):
     assert OmegaConf.is_struct(config)
 
 
+def test_a_read_only_config_stays_so(tmp_path):
+    config = OmegaConf.create({"a": 1})
+    OmegaConf.set_readonly(config, True)
+    assert OmegaConf.is_readonly(load_from_checkpoint(Takes, saved(Takes(config), tmp_path)).value)
+
+
 def test_one_key_of_a_config_or_all_of_it_can_be_passed(tmp_path):
     path = saved(TakesAll(OmegaConf.create({"a": 1, "b": "${a}", "out": ["${nobody:knows}"]})), tmp_path)
     with pytest.raises(sk.CheckpointError, match=r"path, out=\.\.\.\)"):

@@ -82,6 +82,10 @@ class SavesEachBatch(lightning.Callback):
         trainer.save_checkpoint(f"{trainer.checkpoint_callback.dirpath}/last.ckpt")
 
 
+class SavesEachEpoch(lightning.Callback):
+    on_train_epoch_end = SavesEachBatch.on_train_batch_end
+
+
 ON_EXCEPTION = {"save_on_exception": True, "every_n_epochs": 0}
 
 
@@ -90,6 +94,7 @@ ON_EXCEPTION = {"save_on_exception": True, "every_n_epochs": 0}
     [
         (ON_EXCEPTION, [2], {}),
         ({"every_n_epochs": 0}, [6], {"first": [SavesEachBatch()]}),
+        ({"every_n_epochs": 0}, [9], {"first": [SavesEachEpoch()], "monitor": "average"}),
         (ON_EXCEPTION, [3, 4, 9], {}),
         (ON_EXCEPTION, [6, 8], {"monitor": "loss"}),
         ({"monitor": "loss"}, [5, 9], {"monitor": "loss"}),

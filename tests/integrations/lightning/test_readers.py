@@ -1,11 +1,12 @@
 """Whoever looks for a checkpoint's file finds it, and a periodic save still lets training go on."""
 
 import copy
+import functools
+import itertools
 import os
 import pickle
 import signal
 import threading
-import time
 
 import pytest
 
@@ -17,24 +18,12 @@ from lightning.pytorch.callbacks import Callback, ModelCheckpoint  # noqa: E402
 from lightning.pytorch.demos.boring_classes import BoringModel  # noqa: E402
 from lightning.pytorch.loggers import CSVLogger  # noqa: E402
 from lightning.pytorch.plugins.environments import SLURMEnvironment  # noqa: E402
+from lightning.pytorch.strategies import SingleDeviceStrategy  # noqa: E402
 
 from statekeep.integrations.lightning import CheckpointIO, Generators, load_from_checkpoint  # noqa: E402
+from support.lightning_modules import QUIET, slow_disk  # noqa: E402, F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning")
-
-QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "limit_val_batches": 0}
-
-
-@pytest.fixture
-def slow_disk(monkeypatch):
-    """Only a background write is slow, which is all that a test of a race needs."""
-    fsync = os.fsync
-
-    def slowly(descriptor):
-        time.sleep(0.1 * (threading.current_thread() is not threading.main_thread()))
-        fsync(descriptor)
-
-    monkeypatch.setattr(os, "fsync", slowly)
 
 
 def fit(folder, *callbacks, plugins=None, **options):
@@ -104,9 +93,12 @@ class TestTheFileIsThere:
         fit(tmp_path, saver, hook("on_train_batch_start", lambda _: found.append(len(scan(saver, {})))))
         assert found == [0, 1, 1]
 
-    def test_for_a_callback_that_asks_for_its_path(self, tmp_path):
+    @pytest.mark.parametrize(
+        "ask", [lambda saver: saver.last_model_path, lambda saver: saver.state_dict()["last_model_path"]]
+    )
+    def test_for_a_callback_that_asks_for_its_path(self, ask, tmp_path):
         found, saver = [], ModelCheckpoint(tmp_path, every_n_train_steps=1, save_last=True)
-        look = hook("on_train_batch_start", lambda _: found.append(os.path.isfile(saver.last_model_path)))
+        look = hook("on_train_batch_start", lambda _: found.append(os.path.isfile(ask(saver))))
         fit(tmp_path, saver, look)
         assert found == [False, True, True]
 
@@ -115,6 +107,14 @@ class TestTheFileIsThere:
         look = hook("on_train_end", lambda _: found.extend(os.listdir(tmp_path)))
         fit(tmp_path, ModelCheckpoint(tmp_path, every_n_train_steps=1), look)
         assert found == ["epoch=0-step=3.ckpt"]
+
+    def test_for_a_callback_that_lists_the_folder_on_an_exception(self, tmp_path):
+        found = []
+        crash = hook("on_train_batch_start", lambda trainer: 1 / (1 - trainer.global_step))
+        look = hook("on_exception", lambda _: found.extend(os.listdir(tmp_path)))
+        with pytest.raises(ZeroDivisionError):
+            fit(tmp_path, ModelCheckpoint(tmp_path, every_n_train_steps=1), crash, look)
+        assert found == ["epoch=0-step=1.ckpt"]
 
     def test_for_a_callback_that_saves(self, tmp_path):
         def save(trainer):
@@ -125,7 +125,7 @@ class TestTheFileIsThere:
         fit(tmp_path, hook("on_train_batch_end", save), enable_checkpointing=False)
         assert found == [True] * 3
 
-    @pytest.mark.parametrize("method", ["_save_checkpoint", "on_train_batch_end"])
+    @pytest.mark.parametrize("method", ["_save_checkpoint", "on_train_batch_end", "_save_last_checkpoint"])
     def test_for_a_subclass_of_model_checkpoint(self, method, tmp_path):
         def uploading(self, *arguments):
             getattr(ModelCheckpoint, method)(self, *arguments)
@@ -135,13 +135,54 @@ class TestTheFileIsThere:
         fit(tmp_path, cls(tmp_path, every_n_train_steps=1, save_top_k=-1))
         assert found == [1, 2, 3]
 
+    @pytest.mark.parametrize("base", [CheckpointIO, SingleDeviceStrategy, lightning.Trainer])
+    def test_for_any_other_code_that_is_around_the_save(self, base, tmp_path):
+        class Uploading(base):
+            def save_checkpoint(self, *arguments, **options):
+                super().save_checkpoint(*arguments, **options)
+                found.append(len(list(tmp_path.glob("*.ckpt"))))
+
+        found = []
+        plugin, strategy, trainer = (
+            Uploading if cls is base else cls for cls in (CheckpointIO, SingleDeviceStrategy, lightning.Trainer)
+        )
+        saver = ModelCheckpoint(tmp_path, every_n_train_steps=1, save_top_k=-1)
+        trainer(strategy=strategy(), plugins=[plugin()], callbacks=[saver], max_steps=3, **QUIET).fit(BoringModel())
+        assert found == [1, 2, 3]
+
+    def test_for_a_logger_whose_hook_passes_for_lightnings(self, tmp_path):
+        found, logger = [], CSVLogger(tmp_path)
+        look = functools.wraps(logger.after_save_checkpoint)
+        logger.after_save_checkpoint = look(lambda _: found.append(len(list(tmp_path.glob("*.ckpt")))))
+        fit(tmp_path, ModelCheckpoint(tmp_path, every_n_train_steps=1, save_top_k=-1), logger=logger)
+        assert found == [1, 2, 3]
+
+    @pytest.mark.skipif("on_train_end" not in vars(ModelCheckpoint), reason="This Lightning makes no such save.")
+    def test_for_the_module_after_a_save_at_the_end_of_training(self, tmp_path):
+        class Net(BoringModel):
+            def on_train_end(self):
+                found.extend(os.listdir(tmp_path))
+
+        found, saver = [], ModelCheckpoint(tmp_path, every_n_train_steps=9, save_last=True)
+        lightning.Trainer(plugins=[CheckpointIO()], callbacks=[saver], max_steps=1, **QUIET).fit(Net())
+        assert found == ["last.ckpt"]
+
     def test_behind_the_link_to_the_last(self, tmp_path):
         found = []
         look = hook("on_train_batch_start", lambda _: found.append((tmp_path / "last.ckpt").exists()))
-        fit(tmp_path, ModelCheckpoint(tmp_path, every_n_train_steps=1, save_last="link"), look)
+        saver = ModelCheckpoint(tmp_path, every_n_train_steps=1, save_last="link", enable_version_counter=False)
+        fit(tmp_path, saver, look)
         assert found == [False, True, True]
 
-    def test_when_slurm_requeues(self, tmp_path, monkeypatch):
+    @pytest.mark.parametrize("is_in_a_save", [False, True])
+    def test_when_slurm_requeues(self, is_in_a_save, tmp_path, monkeypatch):
+        def signal_it(trainer):
+            if is_in_a_save:  # At the next save's barrier, with no frame of the test's between it and the handler.
+                once = itertools.chain(map(signal.raise_signal, [signal.SIGUSR1]), itertools.repeat(None))
+                trainer.strategy.barrier = functools.partial(next, once)
+            else:
+                signal.raise_signal(signal.SIGUSR1)
+
         for name, value in {"JOB_ID": "1", "NTASKS": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}.items():
             monkeypatch.setenv(f"SLURM_{name}", value)
         found = []
@@ -149,7 +190,7 @@ class TestTheFileIsThere:
             "lightning.pytorch.trainer.connectors.signal_connector.call",
             lambda *_, **__: found.append((tmp_path / "hpc_ckpt_1.ckpt").exists()) or 0,
         )
-        preempt = hook("on_train_batch_start", lambda t: t.global_step == 1 and signal.raise_signal(signal.SIGUSR1))
+        preempt = hook("on_train_batch_start", lambda t: t.global_step == 1 and signal_it(t))
         saver = ModelCheckpoint(tmp_path / "periodic", every_n_train_steps=1)
         fit(tmp_path, saver, preempt, plugins=[CheckpointIO(), SLURMEnvironment(auto_requeue=True)])
         assert found == [True]

@@ -5,7 +5,7 @@ from typing import Any
 from statekeep.errors import CheckpointError, listing
 from statekeep.formats.opening import open_snapshot
 from statekeep.integrations.lightning import names, private
-from statekeep.integrations.lightning.hyperparameters import KEYS, RECIPES_KEY
+from statekeep.integrations.lightning.hyperparameters import MODULE_KEY, RECIPES_KEY
 from statekeep.native.manifest import FORMAT_NAME
 from statekeep.run.checkpointer import FileCheckpointer
 from statekeep.storage.locating import locate
@@ -19,10 +19,9 @@ class ReadsStatekeepFiles(private.ReadsHyperparameters):
         with open_snapshot(locate(path)) as snapshot:
             if snapshot.format != FORMAT_NAME:
                 return None
-        key = KEYS[0]
-        checkpoint = FileCheckpointer(background=False, compression=False).load(path, keys=(key, RECIPES_KEY))
-        recipes = (checkpoint.get(RECIPES_KEY, {}).get(key) or {}).get("items", {})
-        stored = {name: value for name, value in checkpoint.get(key, {}).items() if name not in recipes}
+        checkpoint = FileCheckpointer(background=False, compression=False).load(path, keys=(MODULE_KEY, RECIPES_KEY))
+        recipes = (checkpoint.get(RECIPES_KEY, {}).get(MODULE_KEY) or {}).get("items", {})
+        stored = {name: value for name, value in checkpoint.get(MODULE_KEY, {}).items() if name not in recipes}
         cls = self.model_class if isinstance(self.model_class, type) else object
         unknown = names.unknown_to_cli(cls, stored, trusted=str(self.config))
         subclass = stored.get(private.CLASS_KEY)

@@ -49,7 +49,7 @@ class Generators(packages.Callback):
 
     def on_train_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         private.leave_ended_epoch(trainer)
-        self._batch.note_gap(trainer)
+        self._batch.note_between_batches(trainer)
         resumed, self._resumed = self._resumed, {}
         if resumed.get("plateaus"):
             self._plateaus.resume(trainer, resumed["plateaus"])
@@ -59,20 +59,23 @@ class Generators(packages.Callback):
 
     def on_train_epoch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._put_back()
-        self._batch.note_gap(trainer)
+        self._batch.note_between_batches(trainer)
 
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._before_this_batch = self._after_last_batch or adapters.generator_states()
         self._put_back()
-        self._batch.note_start(trainer)
-        self._plateaus.note_batch()
+        self._batch.note_batch_start(trainer)
+        self._plateaus.start_batch(trainer)
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._after_last_batch = adapters.generator_states()
-        self._batch.note_gap(trainer)
+        self._batch.note_between_batches(trainer)
+
+    def on_validation_end(self, *_: Any, **__: Any) -> None:
+        self._plateaus.end_validation()
 
     def on_train_epoch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self._batch.note_gap(trainer)
+        self._batch.note_between_batches(trainer)
         self._plateaus.end_epoch(trainer)
 
     def setup(self, *_: Any, **__: Any) -> None:
@@ -82,11 +85,15 @@ class Generators(packages.Callback):
         self._reset()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if private.is_ending_epoch(trainer):  # A callback that comes before ours may be saving.
+            self._plateaus.end_epoch(trainer)
         limits = self._batch.take_back(trainer, checkpoint) + self._plateaus.limits(trainer)
         if (state := self._plateaus.state(trainer)) or limits:
             checkpoint[_KEY] = {"limits": limits, "plateaus": state}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if (framework := packages.framework_of(packages.package_of(type(pl_module)))).is_too_old:
+            warn(framework.advice("An exact resume in mid-epoch"))
         self._resumed = checkpoint.get(_KEY, {})
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,8 +106,6 @@ class Generators(packages.Callback):
         return {"ranks": apply_to_collection(states, np.ndarray, torch.from_numpy)}  # `torch.load` takes no arrays.
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (framework := packages.framework_of(packages.INSTALLED[0])).is_too_old:
-            warn(framework.advice("An exact resume in mid-epoch"))
         group = default_group()
         rank = 0 if group is None else group.rank()
         states = apply_to_collection(state_dict["ranks"], torch.Tensor, lambda tensor: tensor.cpu().numpy())

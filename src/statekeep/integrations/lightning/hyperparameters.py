@@ -19,7 +19,8 @@ from statekeep.snapshot.values import IMMUTABLE, class_name
 Recipe: TypeAlias = dict[str, Any] | None
 
 RECIPES_KEY = "hyper_parameter_recipes"
-KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
+MODULE_KEY = "hyper_parameters"
+KEYS = (MODULE_KEY, "datamodule_hyper_parameters")
 
 _STANDARD = (*KINDS, argparse.Namespace, types.SimpleNamespace)
 _DEEPEST = 40

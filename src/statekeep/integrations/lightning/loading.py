@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from statekeep.adapters.configs import omegaconf
 from statekeep.errors import CheckpointError, listing, parsing, warn
 from statekeep.integrations.lightning import names, private
-from statekeep.integrations.lightning.hyperparameters import KEYS, RECIPES_KEY, Recipe
+from statekeep.integrations.lightning.hyperparameters import MODULE_KEY, RECIPES_KEY, Recipe
 from statekeep.integrations.lightning.rebuilding import Rebuilder
 from statekeep.run.checkpointer import FileCheckpointer
 
@@ -77,7 +77,7 @@ def _prepare(cls: Any, checkpoint: dict[str, Any], given: dict[str, Any], where:
     was_config = checkpoint.pop(cls.CHECKPOINT_HYPER_PARAMS_TYPE, None) == _CONFIG_CLASS  # Lightning would call it.
     recipe: Recipe = recipes.get(key) or ({"kind": "omegaconf"} if was_config else None)
     data = checkpoint.get(key, {})
-    for past in reversed(private.PAST_HYPERPARAMETER_KEYS if key == KEYS[0] else ()):
+    for past in reversed(private.PAST_HYPERPARAMETER_KEYS if key == MODULE_KEY else ()):
         if past in checkpoint:
             data = {**checkpoint[past], **data}
     rebuilder = Rebuilder(names.defaults_of(cls))
@@ -87,8 +87,9 @@ def _prepare(cls: Any, checkpoint: dict[str, Any], given: dict[str, Any], where:
     takes_any = whole or len(named) < len(parameters)
 
     def still_needed(reasons: dict[Any, str]) -> dict[str, str]:
-        needed = {name: reason for name, reason in reasons.items() if takes_any or name in parameters}
-        return {} if whole in given else {str(name): needed[name] for name in needed if name not in given}
+        """Less those that the caller has passed, and those that the constructor does not take."""
+        taken = (name for name in reasons if takes_any or name in parameters)
+        return {} if whole in given else {str(name): reasons[name] for name in taken if name not in given}
 
     _check_instantiator(cls, data, where)
     unknown = names.unknown_to_cli(cls, data) if private.INSTANTIATOR_KEY in data else {}

@@ -47,7 +47,7 @@ def allowed_class(dotted_name: str) -> type | None:
 
 def defaults_of(cls: type) -> dict[str, Any]:
     """The classes and functions among a constructor's defaults, by name. A lambda's name does not tell which it is."""
-    defaults = [parameter.default for init in _constructors(cls) for parameter in _parameters(init)]
+    defaults = [each.default for init in _constructors(cls) for each in inspect.signature(init).parameters.values()]
     found = [default.func if functions.is_partial(default) else default for default in defaults]
     named = {function_name(each): each for each in found if isinstance(each, type) or functions.is_function(each)}
     return {name: each for name, each in named.items() if "<" not in name}
@@ -55,10 +55,6 @@ def defaults_of(cls: type) -> dict[str, Any]:
 
 def _constructors(cls: type) -> list[Any]:
     return [vars(base)["__init__"] for base in cls.__mro__ if inspect.isfunction(vars(base).get("__init__"))]
-
-
-def _parameters(function: Any) -> Iterator[inspect.Parameter]:
-    return iter(inspect.signature(function).parameters.values())
 
 
 # `LightningCLI` stores classes and functions as text, which jsonargparse imports and calls.

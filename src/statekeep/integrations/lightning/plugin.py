@@ -1,6 +1,7 @@
 """`CheckpointIO`."""
 
 import os
+import sys
 from typing import Any
 
 import torch
@@ -60,19 +61,19 @@ class CheckpointIO(packages.CheckpointIO):
         if storage_options is not None:
             raise TypeError("statekeep takes no storage_options. Use the store's environment variables.")
         stored = hyperparameters.to_stored(checkpoint)
-        save = private.model_checkpoint_save(self) if self._background else None
-        is_deferred = save is not None and not readers.is_read_at_once(save)
-        if save is not None and is_deferred:
+        save = private.model_checkpoint_save(sys._getframe(1)) if self._background else None
+        background = save is not None and readers.can_all_wait(save)
+        if save is not None and background:
             readers.Guard.attach(save.trainer, self._checkpointer)
         try:
-            self._checkpointer.save(stored, path, wait=not is_deferred, format=self._format_for(stored))
+            self._checkpointer.save(stored, path, wait=not background, format=self._format_for(stored))
         except UnsupportedValueError as error:  # The plug-in has no `exclude`.
             advice = str(error).replace("leave it out with exclude", "remove it in on_save_checkpoint")
             raise UnsupportedValueError(f"{path}: {advice}") from None
 
     def _format_for(self, checkpoint: dict[str, Any]) -> str:
         """Lightning's own `LightningCLI` gives `--ckpt_path` to `torch.load`, and has no hook for that."""
-        if private.is_under_cli_that_reads_checkpoints(self):
+        if private.is_under_cli_that_reads_checkpoints():
             if not self._compression and survives_torch_format(checkpoint):
                 return "torch"
             if not self._has_told_of_cli:
@@ -117,7 +118,7 @@ class CheckpointIO(packages.CheckpointIO):
 
     def teardown(self) -> None:
         """Wait for the last checkpoint. Lightning calls this when training ends."""
-        trainer = private.trainer_tearing_down(self)
+        trainer = private.trainer_tearing_down()
         try:
             self.wait()
         finally:

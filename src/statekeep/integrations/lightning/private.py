@@ -1,7 +1,7 @@
 """Everything of Lightning's that statekeep uses and Lightning does not document.
 
 A test fails when a release takes one away: in tests/integrations/lightning/, test_private.py for the calls,
-test_readers.py for the stack and test_awkward_resumes.py for the loops, and
+test_readers.py for the stack, test_awkward_resumes.py and test_save_points.py for the loops, and
 tests/ecosystem/test_lightning_configs.py for `LightningCLI`.
 """
 
@@ -11,11 +11,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from statekeep.integrations.lightning.packages import framework_of, is_lightnings, package_of
+from statekeep.integrations.lightning.packages import INSTALLED, framework_of, is_lightnings, package_of
 
 _PURPOSE = "load_from_checkpoint"
 
@@ -74,6 +74,43 @@ def batch_progress(trainer: Any) -> Any:
     return trainer.fit_loop.epoch_loop.batch_progress.current
 
 
+def is_in_batch(trainer: Any) -> bool:
+    """From when the loader gives a batch until it has been trained on. It is `ready` only once it is on the device."""
+    batches, fetcher = batch_progress(trainer), trainer.fit_loop._data_fetcher
+    read_ahead = getattr(fetcher, "batches", None)  # A step that takes `dataloader_iter` fetches for itself.
+    is_on_its_way = read_ahead is not None and fetcher.fetched - len(read_ahead) == batches.ready + 1
+    return bool(batches.ready > batches.processed or is_on_its_way)
+
+
+def is_starting_epoch(trainer: Any) -> bool:
+    """Meanwhile the counts of batches are still those of the epoch before."""
+    epochs = trainer.fit_loop.epoch_progress.total
+    return bool(epochs.ready > epochs.started)
+
+
+def is_ending_epoch(trainer: Any) -> bool:
+    epochs = trainer.fit_loop.epoch_progress.total
+    return bool(epochs.processed > epochs.completed)
+
+
+def has_stepped(trainer: Any) -> bool:
+    """Whether the latest batch ends an accumulation."""
+    return not trainer.fit_loop.epoch_loop._should_accumulate()
+
+
+def is_validation_owed(trainer: Any) -> bool:
+    """Whether a validation follows the batch that has just been trained on, and its end is not being announced."""
+    loop = trainer.fit_loop
+    if is_in_batch(trainer) or trainer.lightning_module._current_fx_name == "on_validation_end":
+        return False
+    return bool(trainer.validating or loop.epoch_loop._should_check_val_fx(loop._data_fetcher))
+
+
+def saves_on_requeue(trainer: Any) -> bool:
+    """Slurm's signal is answered with a save at once, wherever training is."""
+    return bool(getattr(trainer._accelerator_connector.cluster_environment, "auto_requeue", False))
+
+
 def has_had_last_batch(trainer: Any) -> bool:
     return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
 
@@ -93,6 +130,12 @@ def take_back_batch(checkpoint: dict[str, Any], loaders: list[Any] | None) -> No
         loop["state_dict"]["combined_loader"] = loaders
 
 
+def clear_batch_counts(checkpoint: dict[str, Any]) -> None:
+    """Or a resume from the start of an epoch would take the last epoch's batches for this one's, and skip it."""
+    progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+    progress["is_last_batch"], progress["current"] = False, dict.fromkeys(progress["current"], 0)
+
+
 def end_restart(trainer: Any) -> None:
     """Lightning updates no plateau scheduler at the end of an epoch while this is set."""
     trainer.fit_loop._restarting = False
@@ -108,21 +151,27 @@ def leave_ended_epoch(trainer: Any) -> None:
         loop.epoch_loop.on_iteration_done()
 
 
-def is_training_average(trainer: Any, name: str) -> bool:
-    """Whether a metric is gathered over an epoch's training batches. No checkpoint has the part gathered so far."""
-    logged = (metric.meta for metric in trainer.fit_loop.epoch_loop._results.values())
-    return any(
-        meta.on_epoch and meta.fx != "on_train_epoch_end" and name in (meta.name, meta.forked_name(on_step=False))
-        for meta in logged
-    )
+def kind_of_metric(trainer: Any, name: str, interval: str) -> Literal["training step", "training average", "other"]:
+    """One that is logged both ways has the step's value after a step, and the average after an epoch."""
+    for meta in (metric.meta for metric in trainer.fit_loop.epoch_loop._results.values()):
+        if meta.fx != "on_train_epoch_end":
+            if name == meta.name and meta.on_step and interval == "step":
+                return "training step"
+            if meta.on_epoch and name in (meta.name, meta.forked_name(on_step=False)):
+                return "training average"
+            if name == meta.forked_name(on_step=True):
+                return "training step"
+    return "other"
 
 
 def writes_to(tensor: torch.Tensor) -> int:
     return 0 if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
 
 
-# Lightning tells a plug-in nothing of who is calling it, so the stack is asked. If it is not as these functions
-# expect, they find nothing, and every save is made in the foreground.
+# Lightning tells a plug-in nothing of who is calling it, nor even of its trainer, so the stack is asked. If it is not
+# as these functions expect, they find nothing, and every save is made in the foreground.
+
+_PASSES_SAVE_ON = ("strategies.", "trainer.trainer", "trainer.call", "callbacks.model_checkpoint")
 
 
 class CallbackSave(NamedTuple):
@@ -131,47 +180,50 @@ class CallbackSave(NamedTuple):
     hook: str
 
 
-def model_checkpoint_save(plugin: object) -> CallbackSave | None:
-    """The save under way, if a `ModelCheckpoint` makes it and only Lightning's code runs between its hook and here."""
+def model_checkpoint_save(caller: FrameType) -> CallbackSave | None:
+    """The save under way, if a `ModelCheckpoint`'s hook makes it and each caller since only passes it on."""
     callback = None
-    for frame in _callers(plugin):
-        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if not is_lightnings(module) or module.endswith(".signal_connector"):
+    for frame in _outwards(caller):
+        if not _place_in_lightning(frame).startswith(_PASSES_SAVE_ON):
             return None
-        if function == "_save_checkpoint" and is_in_model_checkpoint(frame):
+        if frame.f_code.co_name == "_save_checkpoint" and is_in_model_checkpoint(frame):
             callback = frame.f_locals["self"]
-        elif function == "_call_callback_hooks" and callback is not None:
+        elif frame.f_code.co_name == "_call_callback_hooks" and callback is not None:
             return CallbackSave(frame.f_locals["trainer"], callback, frame.f_locals["hook_name"])
     return None
 
 
 def is_in_model_checkpoint(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__", "")
-    return is_lightnings(module) and module.endswith(".callbacks.model_checkpoint")
+    return _place_in_lightning(frame) == "callbacks.model_checkpoint"
 
 
-def trainer_tearing_down(plugin: object) -> Any:
+def trainer_tearing_down() -> Any:
     """Or None."""
-    for frame in _callers(plugin):
-        if frame.f_code.co_name == "_teardown" and frame.f_globals.get("__name__", "").endswith(".trainer.trainer"):
+    return _caller_of("trainer.trainer", "_teardown")
+
+
+def is_under_cli_that_reads_checkpoints() -> bool:
+    """Whether a `LightningCLI` runs the trainer, and would give a `--ckpt_path` to `torch.load`."""
+    parse = getattr(_caller_of("cli", "_run_subcommand"), "_parse_ckpt_path", None)
+    return parse is not None and is_lightnings(parse.__module__)
+
+
+def _caller_of(place: str, method: str) -> Any:
+    """The object whose method of this name, in this module of Lightning's, is under way. Or None."""
+    for frame in _outwards(sys._getframe()):
+        if frame.f_code.co_name == method and _place_in_lightning(frame) == place:
             return frame.f_locals["self"]
     return None
 
 
-def is_under_cli_that_reads_checkpoints(plugin: object) -> bool:
-    """Whether a `LightningCLI` runs the trainer, and would give a `--ckpt_path` to `torch.load`."""
-    for frame in _callers(plugin):
-        if frame.f_code.co_name == "_run_subcommand" and is_lightnings(frame.f_globals.get("__name__")):
-            parse = getattr(frame.f_locals["self"], "_parse_ckpt_path", None)
-            return parse is not None and is_lightnings(parse.__module__)
-    return False
+def _place_in_lightning(frame: FrameType) -> str:
+    """The name of a frame's module within either package, or "" for other code."""
+    module = str(frame.f_globals.get("__name__"))
+    prefixes = (f"{package.__name__}." for package in INSTALLED)
+    return next((module.removeprefix(prefix) for prefix in prefixes if module.startswith(prefix)), "")
 
 
-def _callers(plugin: object) -> Iterator[FrameType]:
-    """From the innermost that is neither statekeep's nor a method of the plug-in."""
-    frame: FrameType | None = sys._getframe()
-    while frame and (frame.f_globals.get("__package__") == __package__ or frame.f_locals.get("self") is plugin):
-        frame = frame.f_back
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back

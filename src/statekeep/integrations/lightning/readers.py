@@ -1,7 +1,8 @@
 """Who may look for a checkpoint's file while it is being written, and how they are made to wait for it.
 
-Lightning takes a file to be there once the plug-in returns. So only `ModelCheckpoint`'s periodic saves go to the
-background, and whoever then asks that callback for a path waits until the file is there.
+Lightning takes a file to be there once the plug-in returns, so a save waits for its write unless all the code that
+learns of it is known not to look. That is so only of `ModelCheckpoint`'s periodic saves, and whoever then asks that
+callback for a path waits until the file is there.
 """
 
 import sys
@@ -10,19 +11,31 @@ from typing import Any
 from statekeep.integrations.lightning import packages, private
 from statekeep.run.checkpointer import FileCheckpointer
 
-_PATHS = frozenset({"best_model_path", "last_model_path", "kth_best_model_path", "best_k_models", "dirpath"})
+_PERIODIC_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
+_KNOWN_LOGGERS = ("Logger", "TensorBoardLogger", "MLFlowLogger", "WandbLogger")
+"""Their `after_save_checkpoint` does nothing, or asks the callback for its paths."""
+_GIVE_PATHS = frozenset(
+    {"best_model_path", "last_model_path", "kth_best_model_path", "best_k_models", "dirpath"}
+    | {"_last_checkpoint_saved", "state_dict", "to_yaml"}
+)
 
 
-def is_read_at_once(save: private.CallbackSave) -> bool:
-    """Whether something may need this file that cannot be made to wait."""
+def can_all_wait(save: private.CallbackSave) -> bool:
+    """Whether all who learn of this save are known to leave the file alone, or to ask the callback for it."""
     trainer = save.trainer
-    hooks = (logger.after_save_checkpoint for logger in trainer.loggers)
     return (
-        save.hook in ("on_exception", "on_train_end")
-        or save.callback.save_last == "link"  # A job that is killed must not leave a link to nothing.
-        or not all(packages.is_lightnings(getattr(hook, "__module__", None)) for hook in hooks)
-        or (trainer.world_size > 1 and _is_ending(trainer))  # The other ranks do not know of the write.
+        save.hook in _PERIODIC_HOOKS
+        and packages.is_lightnings(type(save.callback).__module__)  # Any method of a subclass may look.
+        and save.callback.save_last != "link"  # A job that is killed must not leave a link to nothing.
+        and all(map(_is_known_logger, trainer.loggers))
+        and not (trainer.world_size > 1 and _is_ending(trainer))  # The other ranks do not know of the write.
     )
+
+
+def _is_known_logger(logger: Any) -> bool:
+    hook = getattr(logger.after_save_checkpoint, "__func__", None)
+    classes = (getattr(package.loggers, name, None) for package in packages.INSTALLED for name in _KNOWN_LOGGERS)
+    return any(cls is not None and hook is cls.after_save_checkpoint for cls in classes)
 
 
 def _is_ending(trainer: Any) -> bool:
@@ -68,7 +81,7 @@ def _waiting(cls: Any, checkpointer: FileCheckpointer) -> type:
         __slots__ = ()
 
         def __getattribute__(self, name: str) -> Any:
-            if name in _PATHS and not private.is_in_model_checkpoint(sys._getframe(1)):
+            if name in _GIVE_PATHS and not private.is_in_model_checkpoint(sys._getframe(1)):
                 checkpointer.wait_without_raising()
             return super().__getattribute__(name)
 

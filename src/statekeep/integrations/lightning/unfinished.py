@@ -34,20 +34,23 @@ class UnfinishedBatch:
         """Lightning's counts say, since a callback that comes before ours may save at the end of a batch."""
         return self._batches is not None and self._batches.ready > self._batches.processed
 
-    def note_gap(self, trainer: Any) -> None:
+    def note_between_batches(self, trainer: Any) -> None:
         """Call it between batches. A loader's state may be costly, so it is taken only where it may be needed."""
         self._changes = None
-        if any(getattr(callback, "save_on_exception", False) for callback in trainer.checkpoint_callbacks):
+        on_exception = any(getattr(callback, "save_on_exception", False) for callback in trainer.checkpoint_callbacks)
+        if on_exception or private.saves_on_requeue(trainer):
             self._loaders = copy.deepcopy(private.loader_states(trainer))
 
-    def note_start(self, trainer: Any) -> None:
+    def note_batch_start(self, trainer: Any) -> None:
         self._changes, self._batches = _changes(trainer), private.batch_progress(trainer)
 
     def take_back(self, trainer: Any, checkpoint: dict[str, Any]) -> list[str]:
         """Returns the keys of the `LIMITS` that still apply."""
+        if private.is_starting_epoch(trainer):
+            private.clear_batch_counts(checkpoint)
+            return []
         limits = []
-        batches = private.batch_progress(trainer)
-        is_in_batch = batches.ready > batches.processed
+        batches, is_in_batch = private.batch_progress(trainer), private.is_in_batch(trainer)
         is_epoch_done = batches.processed >= trainer.num_training_batches
         failed_to_fetch = trainer.interrupted and self._loaders and self._changes is None and not is_epoch_done
         if is_in_batch and self._changes not in (None, _changes(trainer)):
@@ -63,5 +66,6 @@ class UnfinishedBatch:
 
 
 def _changes(trainer: Any) -> int:
-    """A number that grows when the optimizer steps, or a buffer is written to."""
-    return int(trainer.global_step) + sum(map(private.writes_to, trainer.lightning_module.buffers()))
+    """A number that grows when the optimizer steps, or a parameter or a buffer is written to."""
+    module = trainer.lightning_module
+    return int(trainer.global_step) + sum(map(private.writes_to, (*module.parameters(), *module.buffers())))
