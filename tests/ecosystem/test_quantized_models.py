@@ -63,6 +63,27 @@ def test_a_model_comes_back(make, is_used, path):
     assert again.read_bytes() == path.read_bytes()
 
 
+@pytest.mark.parametrize("is_used", [False, True])
+@pytest.mark.parametrize("name", ["bnb nf4", "bnb int8"])
+def test_a_layer_with_a_load_hook_gets_its_scales(name, is_used, path):
+    saved, target = MODELS[name](), MODELS[name]()
+    target[0].register_load_state_dict_pre_hook(lambda *_: None)
+    if is_used:
+        output(target)
+    sk.save(saved, path)
+    sk.restore(target, path)
+    assert_same(output(target), output(saved))
+
+
+def test_four_bit_settings_that_name_no_dtype_are_a_mismatch(path):
+    state = four_bit().state_dict()
+    key = next(key for key in state if "quant_state" in key)
+    state[key] = torch.tensor(list(bytes(state[key].tolist()).replace(b"float32", b"randint")), dtype=torch.uint8)
+    sk.save(state, path)
+    with pytest.raises(sk.MismatchError, match="dtype randint in the file"):
+        sk.restore(four_bit(), path)
+
+
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
 def test_a_model_comes_back_from_what_torch_saved(make, tmp_path):
     saved, target = make(), make()

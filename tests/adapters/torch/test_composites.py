@@ -202,6 +202,20 @@ def test_a_subclass_that_torch_saved_loads_converts_and_must_fit(path, tmp_path)
         assert_same(bits(other), before)
 
 
+def test_a_subclass_must_have_the_files_inner_tensors(tmp_path):
+    (saved := scaled()).offset = torch.ones(1)
+    torch.save({"t": saved}, tmp_path / "t.pt")
+    with pytest.raises(sk.MismatchError, match="only one of the file and the target has its part offset"):
+        sk.restore({"t": scaled()}, tmp_path / "t.pt")
+
+
+def test_a_pickled_parameter_does_not_make_its_target_one(tmp_path):
+    torch.save({"t": (saved := nn.Parameter(scaled(), requires_grad=False))}, tmp_path / "t.pt")
+    sk.restore({"t": (target := scaled())}, tmp_path / "t.pt")
+    assert_same(bits(target), bits(saved))
+    assert not isinstance(target, nn.Parameter)
+
+
 def test_a_pickled_subclass_that_cannot_be_made_gives_all_its_arrays(tmp_path, monkeypatch):
     torch.save({"t": (saved := scaled())}, tmp_path / "t.pt")
     monkeypatch.setattr(Scaled, "__setstate__", lambda _, state: state.missing, raising=False)

@@ -7,6 +7,7 @@ import io
 import sys
 import types
 import typing
+from textwrap import TextWrapper
 
 import numpy as np
 import pytest
@@ -211,7 +212,7 @@ def in_a_cycle():
         (Unpickled, "Unpickled is made or unpickled by code of its own"),
         (Finalized, "Finalized is made or unpickled by code of its own"),
         (lambda: Holder(print), "builtins.print, which is no class"),
-        (lambda: Holder(collections.UserString("")), "UserString is not the optimizer's own"),
+        (lambda: Holder(TextWrapper()), "TextWrapper is not the optimizer's own"),
         (lambda: Holder(torch.Generator()), "Generator is not"),
         (in_a_cycle, "all its attributes"),
     ],
@@ -252,6 +253,13 @@ def test_one_outside_the_slots_that_cannot_be_made_is_a_dict_with_a_warning():
     with pytest.warns(sk.CheckpointWarning, match="state/shared/local.* dict of its attributes"):
         sk.restore(fresh := make(1), our_file(saved))
     assert fresh["optimizer"].state["shared"] == {"local": {"count": 2}}
+
+
+def test_a_name_does_not_lead_through_the_optimizers_module_to_another_class(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(TextWrapper, "__module__", __name__)
+        file = torch_file(with_slot(TextWrapper()))
+    assert_refused(make(1), file, "objects.TextWrapper is not the optimizer's own")
 
 
 def test_attributes_that_the_class_no_longer_has_change_nothing(monkeypatch):

@@ -90,9 +90,11 @@ SCHEDULERS = {
 }
 
 
-def with_scheduler(name):
+def with_scheduler(name, rate=float):
     def make(seed):
         state, how = with_optimizer(torch.optim.SGD)(seed), SCHEDULERS[name]
+        for group in state["optimizer"].param_groups:
+            group["lr"] = rate(group["lr"])
         cls = getattr(lr_scheduler, name, None) or getattr(swa_utils, name)
         return {**state, "scheduler": how(cls, state["optimizer"]) if callable(how) else cls(state["optimizer"], *how)}
 
@@ -106,9 +108,9 @@ def test_every_scheduler_of_pytorchs(name, saved_after, target_after):
     assert_restores_as_torch_does(with_scheduler(name), saved_after=saved_after, target_after=target_after)
 
 
-@pytest.mark.parametrize("name", ["StepLR", "SequentialLR"])
-def test_a_file_of_an_older_pytorch_lacks_newer_keys(name):
-    state = torch.load(torch_file(trained(with_scheduler(name))))
+@pytest.mark.parametrize(("name", "rate"), [("StepLR", float), ("SequentialLR", float), ("SequentialLR", torch.tensor)])
+def test_a_file_of_an_older_pytorch_lacks_newer_keys(name, rate):
+    state = torch.load(torch_file(trained(make := with_scheduler(name, rate))))
     for key in ("maximize", "foreach", "differentiable", "fused", "nesterov"):
         del state["optimizer"]["param_groups"][0][key]
     for scheduler in (state["scheduler"], *state["scheduler"].get("_schedulers", ())):
@@ -116,9 +118,9 @@ def test_a_file_of_an_older_pytorch_lacks_newer_keys(name):
         scheduler.pop("_get_lr_called_within_step", None)
         scheduler["verbose"] = False
     torch.save(state, file := io.BytesIO())
-    load_with_torch(reference := with_scheduler(name)(1), file)
+    load_with_torch(reference := make(1), file)
     file.seek(0)
-    sk.restore(restored := with_scheduler(name)(1), file)
+    sk.restore(restored := make(1), file)
     for each in (reference, restored):
         train(each, 3)
     assert as_data(restored) == as_data(reference)
@@ -156,6 +158,16 @@ def test_each_optimizer_into_each_other_is_refused_or_trains(to_file):
     # Without a class's name, RAdam's state is that of an Adam from before amsgrad.
     unnamed = {("RAdam", "Adam"), ("RAdam", "AdamW")} if to_file is torch_file else set()
     assert taken == {("Adam", "AdamW"), ("AdamW", "Adam"), *unnamed}
+
+
+@BOTH_FILES
+def test_parameters_that_are_grouped_otherwise_are_a_mismatch(to_file):
+    def split_at(cut):
+        parameters = list((model := network(0)).parameters())
+        groups = [{"params": parameters[:cut]}, {"params": parameters[cut:], "lr": 0.5}]
+        return {"model": model, "optimizer": torch.optim.Adam(groups)}
+
+    assert_refused(split_at(1), to_file(split_at(2)), "grouped otherwise")
 
 
 def test_another_class_name_alone_warns():
@@ -324,6 +336,18 @@ def test_what_load_state_dict_would_mangle_is_kept():
     saved["optimizer"].state[saved["model"][0].bias].update(slots)
     sk.restore(fresh, our_file(saved))
     assert as_data(fresh["optimizer"].state[fresh["model"][0].bias]) == as_data(slots)
+
+
+def test_what_a_hook_puts_in_a_slot_stays_there():
+    def reset(optimizer):
+        for slots in optimizer.state.values():
+            slots["seen"] = torch.zeros(1)
+
+    saved, fresh = (with_optimizer(torch.optim.SGD)(seed) for seed in (0, 1))
+    saved["optimizer"].state[saved["model"][0].bias]["seen"] = torch.tensor([7])
+    fresh["optimizer"].register_load_state_dict_post_hook(reset)
+    sk.restore(fresh, our_file(saved))
+    assert as_data(fresh["optimizer"].state[fresh["model"][0].bias]["seen"]) == as_data(torch.zeros(1))
 
 
 def test_slots_that_share_memory_in_the_target_alone_are_parted():
