@@ -191,6 +191,6 @@ def test_a_config_beside_the_model_is_not_read_in_the_search_for_models(tmp_path
 
 
 def test_of_two_entries_for_one_weight_neither_is_dropped_silently(saved, tmp_path):
-    edit(tmp_path, lambda tensors: tensors | {"norm.weight": torch.zeros(8)})
-    with pytest.raises(sk.MismatchError, match=r" norm.weight +in the file, not in the target"):
+    edit(tmp_path, lambda tensors: tensors | {"embed_tokens.weight": torch.zeros(16, 8)})
+    with pytest.raises(sk.MismatchError, match=r" embed_tokens.weight +in the file, not in the target"):
         sk.restore(make(), tmp_path)

@@ -227,7 +227,7 @@ def generator_branch(state: Items, load: Callable[[Any], object]) -> LiveBranch:
     )
 
 
-CLASS_ATTR, STATIC_ATTR = "class", "static"
+CLASS_ATTR, STATIC_ATTR = "dataclass", "static"
 """A dataclass's name, and a pytree's static fields as text. A restore compares them, and cannot change them."""
 
 WRAPPED_KEY = "value"
