@@ -66,6 +66,7 @@ def test_training_goes_on_during_a_periodic_save(package, tmp_path, monkeypatch)
         trainer = package.Trainer(plugins=[CheckpointIO()], callbacks=[Generators(), saver], **settings)
         trainer.fit(Net(3), torch.utils.data.DataLoader(range(8)), **options)
         assert type(saver) is package.callbacks.ModelCheckpoint
+        assert all(isinstance(callback, package.Callback) for callback in trainer.callbacks)
         assert [type(callback) for callback in trainer.callbacks] == [Generators, type(saver)]
         return saver.best_model_path
 
