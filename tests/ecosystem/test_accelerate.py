@@ -3,7 +3,7 @@
 import datasets
 import pytest
 import torch
-from accelerate import Accelerator, skip_first_batches
+from accelerate import Accelerator, DistributedType, skip_first_batches
 from torch.utils.data import DataLoader
 
 import statekeep as sk
@@ -90,6 +90,13 @@ def test_the_accelerator_stores_only_what_the_state_lacks(path):
     linear(other)
     with pytest.raises(sk.MismatchError, match="accelerator/models.1"):
         sk.restore({"accelerator": other, "model": other_model}, path)
+
+
+def test_an_accelerator_whose_state_an_engine_keeps_is_refused(path, monkeypatch):
+    accelerator = Accelerator(cpu=True)
+    monkeypatch.setattr(Accelerator, "distributed_type", DistributedType.DEEPSPEED)  # It does not run on a CPU.
+    with pytest.raises(sk.UnsupportedValueError, match="DeepSpeed keeps to itself"):
+        sk.save({"accelerator": accelerator}, path)
 
 
 def test_an_optimizer_that_is_replaced_in_a_finished_epoch(tmp_path):

@@ -9,6 +9,7 @@ import textwrap
 import peft
 import pytest
 import transformers
+from accelerate import DistributedType
 from transformers import Trainer
 from transformers.integrations import MLflowCallback, WandbCallback
 from transformers.integrations.integration_utils import WandbLogModel
@@ -40,6 +41,19 @@ def test_what_cannot_be_served_is_refused_and_left_as_it_was(switch, reason, tmp
     with pytest.raises(sk.CheckpointError, match=reason):
         attach(trainer)
     assert type(trainer) is Trainer
+
+
+def test_other_ways_to_run_and_a_method_replaced_on_the_object_are_refused(tmp_path, monkeypatch):
+    trainer = trainers.trainer(tmp_path, attached=False, save_on_each_node=True)
+    changes = {
+        "it runs under XLA": (type(trainer.accelerator), "distributed_type", DistributedType.XLA),
+        "save_on_each_node": (type(trainer.args), "world_size", 2),
+        "_save_checkpoint has been replaced": (trainer, "_save_checkpoint", print),
+    }
+    for reason, change in changes.items():
+        with monkeypatch.context() as patch, pytest.raises(sk.CheckpointError, match=reason):
+            patch.setattr(*change)
+            attach(trainer)
 
 
 def test_a_subclass_with_a_loop_of_its_own_is_refused(tmp_path):

@@ -219,6 +219,26 @@ def test_the_best_checkpoint_is_found_in_a_folder_of_another_name(carry, tmp_pat
     assert os.listdir(tmp_path / "b") == ["checkpoint-2" if carry else "checkpoint-6"]
 
 
+def test_a_damaged_best_checkpoint_is_not_loaded_at_the_end(tmp_path):
+    options = BEST_AT_TWO | {"model": trainers.lora, "save_only_model": True, "max_steps": 3}
+
+    class Damages(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if state.global_step == 3:
+                flip_a_bit(tmp_path / "checkpoint-2" / "adapter_model.safetensors")
+
+    with pytest.raises(sk.CorruptCheckpointError, match="adapter_model.safetensors"):
+        train(tmp_path, callbacks=[Damages()], **options)
+
+
+def test_the_scaler_is_saved_and_restored(tmp_path):
+    for steps in (1, 2):
+        trainer = trainers.trainer(tmp_path, max_steps=steps)
+        scaler = trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=1)
+        trainer.train(resume_from_checkpoint=True)
+    assert scaler.get_scale() == 16
+
+
 def test_a_save_on_a_signal_does_not_become_the_best(tmp_path):
     options = BEST_AT_TWO | {"eval_steps": 1, "max_steps": 2}
     with pytest.raises(SystemExit):

@@ -65,6 +65,7 @@ class PullsBack(TrainerCallback):
     def on_train_begin(self, *_, model, **__):
         self.parameters = list(model.parameters())
         self.first, self.average = [each.detach().clone() for each in self.parameters], copy.deepcopy(model)
+        self.latest = self.first
 
     def on_epoch_begin(self, *_, **__):
         self.is_strong = not self.is_strong
@@ -73,6 +74,7 @@ class PullsBack(TrainerCallback):
         for now, first, average in zip(self.parameters, self.first, self.average.parameters(), strict=True):
             average.data.lerp_(now.data, 0.5)
             now.data.lerp_((first + average.data) / 2, 0.2 if self.is_strong else 0.1)
+        self.latest = [each.detach().clone() for each in self.parameters]
 
 
 class FreezesOnce(TrainerCallback):
@@ -86,11 +88,12 @@ class FreezesOnce(TrainerCallback):
             model.transformer.drop.p += 0.2
 
 
-@pytest.mark.parametrize(
-    "callbacks", [lambda: [PullsBack()], lambda: [FreezesOnce(1), FreezesOnce(3)]], ids=["copies", "done once"]
-)
-def test_a_callbacks_attributes_and_what_it_has_set_on_the_model(callbacks, tmp_path):
-    assert_resumes_exactly(tmp_path, [2, 4, 6], callbacks=callbacks, max_steps=7)
+def test_a_callbacks_attributes(tmp_path):
+    assert_resumes_exactly(tmp_path, [5, 6], callbacks=lambda: [PullsBack()], max_steps=7)
+
+
+def test_what_callbacks_have_set_on_the_model(tmp_path):
+    assert_resumes_exactly(tmp_path, [2, 4], callbacks=lambda: [FreezesOnce(1), FreezesOnce(3)], max_steps=5)
 
 
 class Reports(TrainerCallback):

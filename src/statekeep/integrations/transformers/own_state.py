@@ -179,12 +179,21 @@ class _Owner:
             if len(path) > 1 and (path[:-1] not in found or found[path[:-1]].kind is not Kind.PARENT):
                 warn(f"The checkpoint has {_spelled(name, path)} and the program has not, so the resume is not exact.")
                 continue
-            live = found[path].value if path in found and found[path].kind is Kind.VALUE else None
+            live = _to_fill(path, found, values)
             if (value := thaw(frozen, live)) is not live or path not in found:
                 attributes.set_item(found[path[:-1]].value if len(path) > 1 else self._owner, path[-1], value)
         if not self._always_stored.issuperset(stored):
             log.info("statekeep: restored %s", ", ".join(_spelled(name, path) for path in stored))
         self._always_stored.update(stored)
+
+
+def _to_fill(path: Path, found: Mapping[Path, Attribute], values: Mapping[Path, bytes]) -> object:
+    """The attribute's value, unless it began as another attribute's too, and the two had parted by the save."""
+    if path not in found or found[path].kind is not Kind.VALUE:
+        return None
+    live = found[path].value
+    has_parted = any(each.value is live and values.get(other) != values[path] for other, each in found.items())
+    return None if has_parted and not _stateful_parts(live) else live
 
 
 def _marks(found: Mapping[Path, Attribute]) -> dict[Path, Hashable]:
