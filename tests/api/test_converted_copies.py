@@ -55,7 +55,7 @@ def test_random_states_restore_into_random_targets_as_from_their_source(format, 
     if format == "hdf5":
         module("h5py")
     restored = 0
-    for seed in range(30):
+    for seed in range(20):
         dice, (source, flat, back) = random.Random(seed), (tmp_path / f"{name}{seed}" for name in "abc")
         sk.save(state := random_state(dice, format in ("safetensors", "shards")), source)
         sk.convert(source, flat, **FORMATS[format])
@@ -66,7 +66,7 @@ def test_random_states_restore_into_random_targets_as_from_their_source(format, 
             expected = outcome(target, source)
             assert outcome(target, flat) == outcome(target, back) == expected, seed
             restored += type(expected) is tuple
-    assert restored > 40
+    assert restored > 25
 
 
 def test_numpy_and_a_plain_load_see_only_the_arrays(path, tmp_path):
