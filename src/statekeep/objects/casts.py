@@ -15,22 +15,30 @@ def fitted(stored: Node, wanted: Array, *, exact_types: bool, is_in_model: bool,
         raise DoesNotFit(f"{found} in the file, an ordinary array of shape {wanted.shape} in the target")
     if type(stored) is not Array:
         return _from_number(stored, wanted)
-    if stored.shape != wanted.shape:
-        # Some formats have no arrays without dimensions, and nor had the first versions of PyTorch.
-        may_lack_scalars = not exact_types or (is_in_model and not wanted.shape)
-        if not (may_lack_scalars and stored.shape == (1,) and _is_one_number(wanted)):
-            raise DoesNotFit(f"shape {stored.shape} in the file, {wanted.shape} in the target")
-        stored = Array(stored.dtype, wanted.shape, stored.pieces)
-    if stored.dtype == wanted.dtype or (dtypes.is_float(stored.dtype) and dtypes.is_float(wanted.dtype)):
+    array = _in_shape(stored, wanted, exact_types=exact_types, is_in_model=is_in_model)
+    if array.dtype != wanted.dtype and not (dtypes.is_float(array.dtype) and dtypes.is_float(wanted.dtype)):
+        _check_cast(array, wanted.dtype, is_in_model=is_in_model, is_weight=is_weight)
+    return array
+
+
+def _in_shape(stored: Array, wanted: Array, *, exact_types: bool, is_in_model: bool) -> Array:
+    if stored.shape == wanted.shape:
         return stored
-    reason = f"dtype {dtypes.name_of(stored.dtype)} in the file, {dtypes.name_of(wanted.dtype)} in the target"
-    if not (is_in_model and _is_number(stored.dtype) and _is_number(wanted.dtype)):
+    # Some formats have no arrays without dimensions, and nor had the first versions of PyTorch.
+    may_lack_scalars = not exact_types or (is_in_model and not wanted.shape)
+    if not (may_lack_scalars and stored.shape == (1,) and _is_one_number(wanted)):
+        raise DoesNotFit(f"shape {stored.shape} in the file, {wanted.shape} in the target")
+    return Array(stored.dtype, wanted.shape, stored.pieces)
+
+
+def _check_cast(stored: Array, dtype: DType, *, is_in_model: bool, is_weight: bool) -> None:
+    reason = f"dtype {dtypes.name_of(stored.dtype)} in the file, {dtypes.name_of(dtype)} in the target"
+    if not (is_in_model and _is_number(stored.dtype) and _is_number(dtype)):
         raise DoesNotFit(reason)
-    if is_weight and stored.dtype in (np.int8, np.uint8) and dtypes.is_float(wanted.dtype):
+    if is_weight and stored.dtype in (np.int8, np.uint8) and dtypes.is_float(dtype):
         raise DoesNotFit(f"{reason}; it may be quantized")
-    if (stored.dtype.kind == "c" and wanted.dtype.kind != "c") or not _is_exact(stored, wanted.dtype):
+    if (stored.dtype.kind == "c" and dtype.kind != "c") or not _is_exact(stored, dtype):
         raise DoesNotFit(f"{reason}; a cast would change its values")
-    return stored
 
 
 def _from_number(stored: Node, wanted: Array) -> Array:
