@@ -86,13 +86,15 @@ def test_a_restore_replaces_what_a_metric_has_counted(make, wrap, path):
 
 
 def test_metrics_that_shared_their_sums_when_saved_count_apart(path):
-    saved, target = (nn.ModuleList([tm.MeanSquaredError(), tm.MeanSquaredError()]) for _ in range(2))
-    feed(saved[0])
-    saved[1].sum_squared_error, saved[1].total = saved[0].sum_squared_error, saved[0].total
+    saved, target = (
+        tm.MetricCollection({key: tm.MeanSquaredError() for key in "ab"}, compute_groups=False) for _ in range(2)
+    )
+    feed(saved.a)
+    saved.b.sum_squared_error, saved.b.total = saved.a.sum_squared_error, saved.a.total
     sk.save({"metrics": saved}, path)
     sk.restore({"metrics": target}, path)
-    feed(target[0])
-    assert [metric.total.item() for metric in target] == [16, 8]
+    feed(target.a)
+    assert [target.a.total.item(), target.b.total.item()] == [16, 8]
 
 
 def test_each_rank_gets_its_own_values_back(tmp_path):
