@@ -123,7 +123,6 @@ def is_of_transformers(cls: type) -> bool:
     return _package_of(cls) == "transformers" and getattr(sys.modules[cls.__module__], cls.__name__, None) is cls
 
 
-@functools.cache
 def set_by_transformers(cls: type) -> frozenset[str]:
     """The attributes that the class's bases in Transformers assign to `self`. Some appear only in mid-training."""
     return frozenset().union(*map(_assigned_to_self, filter(is_of_transformers, cls.__mro__)))
