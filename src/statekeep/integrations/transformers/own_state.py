@@ -209,7 +209,7 @@ def _mark(attribute: Attribute) -> Hashable:
         return kind
     if kind is Kind.PARENT:  # A tuple's items cannot be set, and a list's cannot be added by their index.
         extent = id(value) if isinstance(value, tuple) else len(value) if isinstance(value, list) else None
-        return type(value), extent
+        return id(type(value)), extent
     if isinstance(value, Iterator):  # There is no telling how far it has come.
         return object()
     if isinstance(value, dict | set):
