@@ -304,13 +304,51 @@ def test_weights_that_are_no_pytorch_model_are_found_too(holder, every, frozen, 
     assert sk.load(run.best)["train"]["layers"][1].sum() == 6
 
 
-def test_a_number_that_is_noted_after_a_report_is_no_change_of_the_weights(tmp_path):
-    state = {"w": np.zeros(2), "best": np.zeros(())}
+@pytest.mark.parametrize("rows", [100, 3 << 20], ids=["small", "large"])
+def test_a_swap_of_a_few_rows_is_seen(rows, tmp_path):
+    model = torch.nn.Embedding.from_pretrained(torch.zeros(rows, 2))
+    row = model.weight[rows // 7]
+    with sk.Run(tmp_path, {"model": model}, every=1) as run:
+        for step in run.steps(3):
+            row += 1
+            if step == 1:
+                row /= 2
+                run.report(value=row[0])
+                row *= 2
+    (step,) = (step for step in run.checkpoints if step.metrics)
+    assert sk.load(step)["model"]["weight"][rows // 7].tolist() == [step.metrics["value"]] * 2
+
+
+@pytest.mark.parametrize("holder", [TrainState, Layers])
+def test_weights_beside_a_model_are_kept_too(holder, tmp_path):
+    state = {"frozen": torch.nn.Linear(2, 2), "average": holder((np.zeros(2),))}
     with sk.Run(tmp_path, state) as run:
-        for _ in run.steps(2):
+        for _ in run.steps(1):
+            run.report(total=0)
+            state["average"].layers[0][:] += 1
+    assert [(step.metrics, sk.load(step)["average"]["layers"][0][0]) for step in run.checkpoints] == [
+        ({"total": 0}, 0),
+        ({}, 1),
+    ]
+
+
+def test_an_nnx_model_with_random_keys_keeps_its_weights(tmp_path):
+    nnx = module("flax.nnx")
+    model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
+    with sk.Run(tmp_path, {"model": model}) as run:
+        for _ in run.steps(1):
+            run.report(total=0)
+            model.layers[0].bias[...] += 1
+    assert [sk.load(step)["model"]["layers"][0]["bias"].sum() for step in run.checkpoints] == [0, 2]
+
+
+def test_a_number_that_is_noted_after_a_report_is_no_change_of_the_weights(tmp_path):
+    state = {"w": np.zeros(2), "losses": np.zeros(2)}
+    with sk.Run(tmp_path, state) as run:
+        for step in run.steps(2):
             state["w"] += 1
             run.report(loss=1)
-            state["best"] += 1
+            state["losses"][step] = 1
     assert [(step.step, step.metrics) for step in run.checkpoints] == [(1, {"loss": 1}), (2, {"loss": 1})]
 
 

@@ -37,6 +37,11 @@ class ReadTarget(NamedTuple):
     replaces: bool = False
     """Whether that is another object than the one that was there."""
 
+    @property
+    def pieces(self) -> Sequence[LivePiece]:
+        """A shard may be several boxes, which are then the pieces of `array`."""
+        return [*self.array.pieces] if len(self.array.pieces) > 1 else [self.piece]  # type: ignore[list-item]
+
 
 class ArrayType(abc.ABC):
     """How to save and fill one framework's arrays."""

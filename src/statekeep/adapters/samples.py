@@ -60,7 +60,7 @@ def _sample_of_array(array_type: ArrayType, value: object) -> bytes:
     except Refused:
         return b""
     arrays = [node] if type(node) is Array else trees.arrays(node)
-    return b"".join(_windows_of(array.local_part()) for array in arrays)
+    return b"".join(_windows_of(part) for array in arrays for part in array.local_parts())
 
 
 def _windows_of(array: Array) -> bytes:

@@ -19,6 +19,10 @@ class TrainingObject:
     def weights(self) -> list[Any]:
         return []
 
+    def synchronised_weights(self) -> list[tuple[Any, int]]:
+        """Those that the framework keeps equal, as DDP does, each with the number of ranks."""
+        return []
+
     def named_tensors(self) -> dict[str, Any]:
         """A model's weights and buffers."""
         return {}

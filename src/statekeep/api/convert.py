@@ -10,6 +10,7 @@ from statekeep.api.background import queue_for
 from statekeep.api.reading import Selection
 from statekeep.api.save import check_free, save_folder, wants_folder
 from statekeep.distributed.group import Group
+from statekeep.distributed.own_values import warn_of_rank_0s_values
 from statekeep.distributed.save import JointSave
 from statekeep.formats import writing
 from statekeep.formats.base import Format
@@ -99,6 +100,7 @@ def convert_selection(
         stored.check()
         snapshot = selection.of(saved_types.applied(stored))
         selection.name_filter.warn_of_unused()
+        warn_of_rank_0s_values(snapshot)
         if wanted is not None:
             parts = composites.parts(snapshot.tree)
             tree = trees.map_arrays(snapshot.tree, lambda array: array if array in parts else _cast(array, wanted))

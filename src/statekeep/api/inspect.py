@@ -1,5 +1,6 @@
 """`open` and `verify`."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
@@ -8,6 +9,7 @@ from typing import Any
 from statekeep.api import options
 from statekeep.api.reading import read_with
 from statekeep.distributed.group import Group
+from statekeep.distributed.own_values import warn_of_rank_0s_values
 from statekeep.errors import CorruptCheckpointError, listing, printable
 from statekeep.formats.opening import open_snapshot
 from statekeep.snapshot import transfer
@@ -128,7 +130,11 @@ def open(source: Location, *, decryption_key: bytes | str | None = None) -> Chec
             print(checkpoint.format, list(checkpoint.arrays))
         ```
     """
-    return Checkpoint(open_snapshot(locate(source), key=options.key_bytes(decryption_key)))
+    with contextlib.ExitStack() as on_error:
+        snapshot = on_error.enter_context(open_snapshot(locate(source), key=options.key_bytes(decryption_key)))
+        warn_of_rank_0s_values(snapshot)
+        on_error.pop_all()
+    return Checkpoint(snapshot)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,7 +188,9 @@ def verify(source: Location, *, decryption_key: bytes | str | None = None) -> Ve
 def _verify(snapshot: Snapshot) -> Verification:
     snapshot.check()
     arrays = trees.arrays(snapshot.tree)
-    if damage := transfer.find_damage(arrays):
+    differing = snapshot.ranks.differing if snapshot.ranks else {}
+    stands_for = {differing[array].every_copy() if array in differing else array: array for array in arrays}
+    if damage := {stands_for[array]: error for array, error in transfer.find_damage(stands_for).items()}:
         rows = [
             (name, "") for name, leaf in trees.leaves(snapshot.tree).items() if type(leaf) is Array and leaf in damage
         ]

@@ -1,15 +1,19 @@
 """`load` and `restore`."""
 
+import functools
 from typing import Any, Literal
 
 from statekeep.adapters import table as adapters
 from statekeep.api import options, pretrained
 from statekeep.api.reading import Selection, read_with, restore_together
 from statekeep.distributed.group import Group
+from statekeep.distributed.own_values import OwnValues, warn_of_rank_0s_values
+from statekeep.distributed.shares import Shares
 from statekeep.errors import MismatchError
 from statekeep.formats.common import saved_types
 from statekeep.objects import apply, hints
 from statekeep.objects.build import Builder
+from statekeep.objects.capture import walk
 from statekeep.objects.match import Match, match
 from statekeep.objects.report import RestoreReport
 from statekeep.snapshot import tree as trees
@@ -75,7 +79,9 @@ def load(
     def read(stored: Snapshot) -> Any:
         if like is not None:
             return _restore(like, stored, place, selection, ranks, strict=True, copy=True)[0]
-        tree = selection.of(stored).tree
+        selected = selection.of(OwnValues(stored, ranks, loose_values_too=False).applied(only_whole=True))
+        warn_of_rank_0s_values(selected)
+        tree = selected.tree
         selection.name_filter.warn_of_unused()
         framework = _framework_to_place(tree, device) if into is None and device is not None else into
         stored.check()
@@ -158,9 +164,13 @@ def _place_and_group(source: Location, group: object) -> tuple[Place, Group]:
 def _restore(
     target: object, stored: Snapshot, place: Place, selection: Selection, group: Group, *, strict: bool, copy: bool
 ) -> tuple[Any, RestoreReport]:
+    def own_tree() -> trees.Node:
+        return for_rank(Snapshot(walk(target, NameFilter(), group.rank).tree), group.rank).tree
+
+    shares = Shares(group, saved_types.applied(stored), functools.cache(own_tree), loose_values_too=False)
+
     def checked_match() -> Match:
-        own = for_rank(saved_types.applied(stored), group.rank)
-        selected = pretrained.select_for(target, own, selection, place, strict=strict)
+        selected = shares.of(lambda own: pretrained.select_for(target, own, selection, place, strict=strict))
         matched = match(target, selected, selection.name_filter, copy=copy)
         try:
             apply.check(matched, strict=strict)
@@ -169,6 +179,7 @@ def _restore(
                 raise MismatchError(f"{error}\n{advice}") from None
             raise
         found = matched.findings
+        found.warnings += shares.own_values.check(matched.snapshot, found.restored, found.sharded)
         if not found.restored and (found.missing or found.mismatched or found.left_out):
             found.warnings.append(hints.warning_of_nothing_restored(matched))
         selection.name_filter.warn_of_unused()

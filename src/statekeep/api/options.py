@@ -71,7 +71,7 @@ def copied_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
 def refuse_shards(snapshot: Snapshot) -> Snapshot:
     """Without a group, this process must hold every array whole."""
     for name, leaf in trees.leaves(snapshot.tree).items():
-        if type(leaf) is Array and leaf.shard is not None:
+        if type(leaf) is Array and leaf.boxes is not None:
             raise sharded_error(name)
     return snapshot
 

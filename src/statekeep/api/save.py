@@ -17,7 +17,8 @@ from statekeep.formats import writing
 from statekeep.formats.base import Format
 from statekeep.native import folder as folders
 from statekeep.native.destination import Destination
-from statekeep.objects.capture import capture
+from statekeep.objects.capture import to_snapshot, walk
+from statekeep.objects.roles import describer
 from statekeep.runtime.collector import gc_paused
 from statekeep.snapshot import selection
 from statekeep.snapshot.selection import NameFilter, Patterns
@@ -71,7 +72,7 @@ def save(
     Raises:
         UnsupportedValueError: The state holds something that the format cannot. Nothing was written.
         FormatError: The format is unknown or cannot be written, or lacks an option that was given.
-        MismatchError: The ranks hold arrays of different names, shapes or dtypes.
+        MismatchError: The ranks hold one name with different shapes or dtypes, or shards that make up no whole.
         CheckpointError: Another rank failed or did not arrive.
         FileExistsError: `dest` exists, and `overwrite` is False.
         OSError: The storage failed, or is full.
@@ -99,9 +100,12 @@ def save(
     writing.check_metadata(row, notes, target)
 
     def capture_state() -> Snapshot:
-        snapshot = capture(state, NameFilter(include, exclude), ranks.rank if is_joint else None)
+        name_filter = NameFilter(include, exclude)
+        walked = walk(state, name_filter, ranks.rank if is_joint else None)
+        snapshot = to_snapshot(walked, name_filter)
         snapshot.metadata = notes
         if is_joint:
+            snapshot.describe = describer(walked)
             return snapshot
         return options.refuse_shards(selection.for_rank(snapshot, 0) if is_file_per_rank else snapshot)
 

@@ -1,9 +1,12 @@
 """What ranks send each other."""
 
+from typing import Any, TypeAlias
+
 import msgspec
 
 from statekeep.native.manifest import FileRecord, StepRecord
 from statekeep.snapshot.boxes import Box
+from statekeep.snapshot.ranks import Described
 
 
 class Failure(msgspec.Struct, array_like=True):
@@ -18,30 +21,115 @@ class Envelope(msgspec.Struct, array_like=True):
     failure: Failure | None = None
 
 
-# A joint save sends these four in turn. "Shared" arrays are those outside per-rank state, in the order of their names.
+# To plan a joint save, each rank sends an `Offer`, and replies to rank 0's answers until one is an `Order`.
+# "Shared" arrays are those outside per-rank state, in the order of the rank's tree. Lists of numbers travel as bytes.
 
 
-class Offer(msgspec.Struct, array_like=True):
-    """From each rank to rank 0: what it holds."""
-
-    outline_hash: str
-    """Of the shared arrays' names, dtypes and shapes, and the names of the per-rank branches."""
-    boxes: list[Box | None]
-    """The distinct boxes that it holds. None is a whole array."""
-    box_of: list[int]
-    """For each shared array, its box's index."""
+class Message(msgspec.Struct, array_like=True, tag=True):
+    pass
 
 
-class Order(msgspec.Struct, array_like=True):
-    """From rank 0 to each rank: what to write."""
+class Offer(Message):
+    """What a rank holds. Ranks with equal hashes are alike in that respect, and one of them speaks for all."""
+
+    outline_hash: int
+    """Of the entries' names and ties, and of the arrays' dtypes, shapes and places."""
+    values_hash: int
+    optimizer_hashes: dict[str, int]
+    """By each optimizer's name, of its parameters' names."""
+    cuts: list[tuple[Box, ...] | None]
+    """The distinct sets of boxes that it holds of arrays of one shape. None is a whole array of any shape."""
+    cut_of: bytes
+    """For each shared array, its cut's index, as 32 bits."""
+
+
+class Nothing(Message):
+    """The reply of a rank that was not asked."""
+
+
+class AskForOptimizers(Message):
+    names: list[str]
+
+
+class GroupOutline(msgspec.Struct, array_like=True):
+    parameters: list[str | None]
+    lists: dict[str, list[Any]]
+    """What else is known of each parameter: its `forms`, and PyTorch's `param_names`."""
+    settings_hash: int
+
+
+class Optimizers(Message):
+    groups: dict[str, list[GroupOutline]]
+    """By the optimizer's name."""
+
+
+class Numbers(msgspec.Struct, array_like=True):
+    """The places of an optimizer's groups and parameters among those of all ranks."""
+
+    groups: list[int]
+    parameters: list[int]
+
+
+class AskForOutline(Message):
+    is_asked: bool
+
+
+class Outline(Message):
+    manifest: bytes
+    """Of its tree, with its per-rank branches empty."""
+    on_device: list[int]
+    """The shared arrays that are."""
+
+
+class Adjust(Message):
+    """Change the tree so that it agrees with the others', and send a new offer."""
+
+    optimizers: dict[str, Numbers] = {}
+    untie: list[str] = []
+
+
+class Compare(Message):
+    """Send the fingerprints of the arrays that other ranks hold too, joined into one for each box of each set."""
+
+    set_of: bytes
+    """For each shared array, the number of its set or else -1, as 32 bits."""
+    order: bytes
+    """The arrays' indices in the order in which they are joined."""
+    through_host: list[int]
+    """The arrays to hash on the host even if they are on a device, since another rank has them there."""
+
+
+class Fingerprints(Message):
+    by_set: dict[int, list[int]]
+    """For each box."""
+
+
+class AskForDetails(Message):
+    sets: list[int]
+
+
+class Details(Message):
+    """For sets whose fingerprints differ."""
+
+    fingerprints: dict[int, bytes]
+    """For each box, each array's, as 64 bits."""
+    described: dict[int, list[Described]]
+
+
+class Order(Message):
+    """What to write."""
 
     save: str
     """The id that goes into the files' names."""
     branches: list[str]
     """The top-level branches that get a file each."""
     writes: bytes
-    """For each shared array, 1 if this rank writes its box of it."""
+    """For each shared array, 1 if this rank writes its first box of it; then the same for the second box, and so on."""
+    sends_values: bool
 
+
+Reply: TypeAlias = Offer | Nothing | Optimizers | Outline | Fingerprints | Details
+Answer: TypeAlias = AskForOptimizers | AskForOutline | Adjust | Compare | AskForDetails | Order
 
 NOT_WRITTEN = -1
 
@@ -50,12 +138,16 @@ class Report(msgspec.Struct, array_like=True):
     """From each rank to rank 0: what it has written, durably."""
 
     files: list[FileRecord]
-    file_of_shared: list[int]
-    """For each shared array, an index into `files`, or NOT_WRITTEN."""
+    file_of_shared: bytes
+    """Laid out as `Order.writes`: an index into `files`, or NOT_WRITTEN, as 16 bits."""
     per_rank_manifest: bytes
-    """A manifest of this rank's per-rank branches."""
+    """A manifest of this rank's per-rank branches, by their names."""
     file_of_per_rank: list[int]
-    """As above, for each array in that manifest."""
+    """For each array in that manifest."""
+    values: list[bytes]
+    """If it was asked to send them: its shared plain values, as JSON."""
+    in_objects: bytes
+    """For each of those, 1 unless it is a loose one."""
     with_nan: list[str]
     """The arrays in whose written part it found a NaN, if it was asked to look."""
     may_have_diverged: bool

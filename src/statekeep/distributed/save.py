@@ -1,20 +1,24 @@
 """Save a folder checkpoint from any number of ranks, with one commit for all.
 
-Each rank speaks to rank 0 twice. In `plan` it sends an `Offer` and gets an `Order`. In `PlannedSave.write` it writes
-its files and sends a `Report`, and rank 0 commits the manifest and answers with the `Outcome`.
+In `plan`, each rank sends rank 0 an `Offer`, and replies to its questions until it gets an `Order`. In
+`PlannedSave.write` it writes its files and sends a `Report`. Rank 0 commits the manifest, and answers with
+the `Outcome`.
 """
 
 import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import msgspec
 
 from statekeep.distributed.exchange import Exchange, GaveUp
 from statekeep.distributed.group import Group
-from statekeep.distributed.messages import Offer, Order, Outcome, Report
-from statekeep.distributed.parts import Leader, Part
+from statekeep.distributed.joining import Plan
+from statekeep.distributed.leader import Leader
+from statekeep.distributed.messages import Answer, Offer, Order, Outcome, Reply, Report
+from statekeep.distributed.part import Part, Receipt
 from statekeep.errors import CheckpointError
 from statekeep.native import commit
 from statekeep.native import folder as folders
@@ -22,10 +26,13 @@ from statekeep.native.destination import Destination
 from statekeep.native.folder_writer import DataFileWriter, LinkSource
 from statekeep.native.manifest import StepRecord
 from statekeep.native.steps import later_entries, size_of, warn_if_part_of_a_run, without_run_entries
-from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.nan import names_with_nan
 from statekeep.snapshot.tree import Branch, Snapshot
 from statekeep.storage.base import Path, as_path, no_guard
+
+_ANSWER: Any = Answer
+_REPLY: Any = Reply
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,24 +65,45 @@ def plan(save: JointSave, capture: Callable[[], Snapshot]) -> "tuple[PlannedSave
 
     The state is captured in here, so that a rank which cannot capture it tells the others.
     """
-    leader, orders, channel = None, None, save.group.new_channel()
+    channel, leader = save.group.new_channel(), Leader(save.writers)
     with contextlib.ExitStack() as on_error:
         transaction = on_error.enter_context(commit.Transaction(save.folder))
-        with save.exchange(channel) as exchange:
-            snapshot = capture()
-            names = trees.arrays(snapshot.tree)
-            part = Part(snapshot, names)
-            if (offers := exchange.gather(part.offer(), Offer)) is not None:
-                leader = Leader(part, offers, save.writers)
-                transaction.begin(overwrite=save.dest.overwrite)
-                if save.step is None:
-                    warn_if_part_of_a_run(save.folder)
-                orders = leader.orders(transaction.save)
-            order = exchange.scatter(orders, Order)
+
+        def begin_save() -> str:
+            transaction.begin(overwrite=save.dest.overwrite)
+            if save.step is None:
+                warn_if_part_of_a_run(save.folder)
+            return transaction.save
+
+        part, order = _agree(save.group, lambda: save.exchange(channel), capture, leader, begin_save)
+        receipt, parts = part.follow(order)
         on_error.pop_all()
-    to_write = part.names_to_write(order)
-    arrays = {name: array.local_part() for array, name in names.items() if name in to_write}
-    return PlannedSave(save, channel, part, order, leader, transaction), Snapshot(Branch("dict", arrays))
+    to_write = Branch("list", {number: Branch("dict", arrays) for number, arrays in enumerate(parts)})
+    return PlannedSave(save, channel, receipt, order, leader.plan, transaction), Snapshot(to_write)
+
+
+def check(group: Group, capture: Callable[[], Snapshot]) -> None:
+    """Raise, on every rank, if the ranks' states do not make up one checkpoint. No array is read."""
+    _agree(group, lambda: group.together("check the state"), capture, Leader(None, compares=False), lambda: "")
+
+
+def _agree(
+    group: Group,
+    new_exchange: Callable[[], Exchange],
+    capture: Callable[[], Snapshot],
+    leader: Leader,
+    begin_save: Callable[[], str],
+) -> tuple[Part, Order]:
+    with new_exchange() as exchange:
+        part = Part(capture(), is_alone=group.size == 1)
+        offers = exchange.gather(part.offer(), Offer)
+        talk = leader.lead(part, offers or (), begin_save)
+        answer: Answer = exchange.scatter(offers and next(talk), _ANSWER)
+    while not isinstance(answer, Order):
+        with new_exchange() as exchange:
+            replies = exchange.gather(part.reply(answer), _REPLY)
+            answer = exchange.scatter(replies and talk.send(replies), _ANSWER)
+    return part, answer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,42 +112,44 @@ class PlannedSave:
 
     save: JointSave
     channel: int
-    part: Part
+    receipt: Receipt
     order: Order
-    leader: Leader | None
+    plan: Plan | None
     """On rank 0."""
     transaction: commit.Transaction
     """Only rank 0's has been begun."""
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.part.names)
+        return self.receipt.nbytes
 
     @property
     def names(self) -> list[str]:
-        return list(self.part.names.values())
+        return [*self.receipt.shared, *self.receipt.per_rank]
 
     def write(self, arrays: Snapshot) -> Outcome:
         """`arrays` is what `plan` gave, or a copy of it."""
-        save = self.save
+        save, parts = self.save, [part.items for part in arrays.tree.items.values()]
         with self._finishing() as (exchange, files):
-            with_nan = self._names_with_unexpected_nan(arrays)
+            with_nan = self._names_with_unexpected_nan(parts)
             may_have_diverged = any(name in save.known_arrays or not save.known_arrays for name in with_nan)
-            written = files.write(arrays.tree.items, self.order.branches, save.link_from)
-            reports = exchange.gather(self.part.report(written, with_nan, may_have_diverged=may_have_diverged), Report)
+            written = files.write(parts, self.order.branches, save.link_from)
+            reports = exchange.gather(
+                self.receipt.report(written, with_nan, may_have_diverged=may_have_diverged), Report
+            )
             outcomes = None if reports is None else [self._commit(reports)] * save.group.size
             return exchange.scatter(outcomes, Outcome)
 
-    def _names_with_unexpected_nan(self, arrays: Snapshot) -> list[str]:
+    def _names_with_unexpected_nan(self, parts: list[dict[str, Array]]) -> list[str]:
         if not self.save.finds_nan or self.save.step is None:
             return []
         expected = set(self.save.step.nan_at_start or ())
-        views = without_run_entries(arrays.tree.items), later_entries(arrays.tree.items)
+        views = [*map(without_run_entries, parts), *map(later_entries, parts)]
         unexpected = ({name: array for name, array in view.items() if name not in expected} for view in views)
         return sorted({name for view in unexpected for name in names_with_nan(view)})
 
     def _commit(self, reports: list[Report]) -> Outcome:
-        assert self.leader is not None
+        assert self.plan is not None
         save, step = self.save, self.save.step
         new_nan = sorted({name for report in reports for name in report.with_nan})
         if step is not None:
@@ -128,7 +158,7 @@ class PlannedSave:
                 step.has_nan = any(report.may_have_diverged for report in reports)
                 if not step.has_nan:
                     step.nan_at_start, new_nan = sorted({*(step.nan_at_start or ()), *new_nan}), []
-        manifest = self.leader.manifest(reports, self.order.save, step)
+        manifest = self.plan.manifest(reports, self.order.save, step)
         if step is not None:
             step.nbytes = size_of(manifest.arrays)
         self.transaction.commit(
@@ -157,6 +187,6 @@ class PlannedSave:
                 files.discard()  # Rank 0 may have cleaned the folder up before a late rank wrote to it.
                 raise
             except CheckpointError:
-                if group.is_broken and self.leader is None:  # Rank 0 may or may not have committed.
+                if group.is_broken and self.plan is None:  # Rank 0 may or may not have committed.
                     commit.leave_marker(self.save.folder, self.order.save)
                 raise

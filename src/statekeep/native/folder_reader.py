@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from statekeep.errors import CorruptCheckpointError, ReplacedError, damaged, missing_file, parsing
-from statekeep.native import manifest
+from statekeep.native import manifest, rank_records
 from statekeep.native.file_reader import BlockPiece, DataFile
 from statekeep.native.folder import MANIFEST, current_save, read_manifest
 from statekeep.native.manifest import FolderManifest, PieceRecord
 from statekeep.runtime import threads
 from statekeep.snapshot import boxes
-from statekeep.snapshot.arrays import ManyPieces, Piece
+from statekeep.snapshot.arrays import Array, ManyPieces, Piece
 from statekeep.snapshot.boxes import Box, Shape
 from statekeep.snapshot.dtypes import DType
 from statekeep.snapshot.tree import Snapshot
@@ -40,7 +40,15 @@ def read(folder: Path, verify: bool) -> Snapshot:
                 raise ValueError(f"the pieces of {name} do not make up the array")
             return _Pieces(files, layout, name, dtype.itemsize, shape)
 
-        snapshot = manifest.to_snapshot(contents, str(folder), pieces)
+        def array_from(position: int, records: list[PieceRecord]) -> Array:
+            array, name = arrays[position], contents.arrays[position].name
+            found = [_piece(files, record, name, array.dtype.itemsize, array.shape) for record in records]
+            return Array(array.dtype, array.shape, found, array.kind)
+
+        arrays = manifest.arrays_of(contents, str(folder), pieces)
+        snapshot = manifest.with_arrays(contents, str(folder), arrays)
+        if contents.ranks is not None:
+            snapshot.ranks = rank_records.read(contents, snapshot, arrays, array_from)
     snapshot.identity, snapshot.step = contents.save, contents.run.step if contents.run else None
     snapshot.resources.callback(files.close)
     if folder.keeps_open_files and len(contents.files) <= _MOST_OPEN:
@@ -51,8 +59,9 @@ def read(folder: Path, verify: bool) -> Snapshot:
     return snapshot
 
 
-def _box(record: PieceRecord) -> Box | None:
-    return None if record.start is None else Box(record.start, record.shape or ())
+def _piece(files: "DataFiles", record: PieceRecord, name: str, width: int, shape: Shape) -> Piece:
+    box = record.box
+    return BlockPiece(files.openers[record.file], name, math.prod(box.shape if box else shape) * width, box)
 
 
 class DataFiles:
@@ -106,7 +115,7 @@ class _Layout:
 
     def __init__(self, records: list[PieceRecord], shape: Shape, files: int) -> None:
         self.records = records
-        found = [_box(record) or Box.whole(shape) for record in records]
+        found = [record.box or Box.whole(shape) for record in records]
         self.is_sound = boxes.tiles(shape, found) and all(record.file < files for record in records)
         corners = np.array(found if self.is_sound else [], np.int64).reshape(len(found) * self.is_sound, 2, len(shape))
         self._starts, self._ends = corners[:, 0], corners.sum(axis=1)
@@ -126,10 +135,7 @@ class _Pieces(ManyPieces):
         return len(self._layout.records)
 
     def __getitem__(self, position: Any) -> Any:
-        record = self._layout.records[position]
-        box = _box(record)
-        size = math.prod(box.shape if box else self._shape) * self._width
-        return BlockPiece(self._files.openers[record.file], self._name, size, box)
+        return _piece(self._files, self._layout.records[position], self._name, self._width, self._shape)
 
     def near(self, wanted: Box) -> Sequence[Piece]:
         return [self[position] for position in self._layout.overlapping(wanted)]

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ _UNCHANGED = "unchanged"
 class WrittenFile(NamedTuple):
     record: FileRecord
     names: list[str]
+    part: int = 0
+    """Which of its writer's boxes of those arrays it holds."""
 
 
 class LinkSource(NamedTuple):
@@ -68,9 +70,14 @@ class DataFileWriter:
         return self._paths[-1]
 
     def write(
-        self, arrays: Mapping[str, Array], branches: list[str], link_from: LinkSource | None
+        self, parts: Sequence[Mapping[str, Array]], branches: list[str], link_from: LinkSource | None
     ) -> list[WrittenFile]:
-        """Each of `branches` gets a file, unchanged arrays get another, and the rest share one."""
+        """Each of `branches` gets a file, unchanged arrays get another, and the rest share one.
+
+        `parts` has the first box of each array, then the second of those with several, and so on. A file holds a name
+        once, so each further part gets a file too.
+        """
+        arrays = parts[0]
         written, unchanged = self._link(arrays, link_from) if link_from else ([], set())
         linked = {name for file in written for name in file.names}
         groups: dict[str, dict[str, Array]] = {}
@@ -80,13 +87,15 @@ class DataFileWriter:
                 stem = top if top in branches else "state"
                 stem = f"{_UNCHANGED}{len(written)}" if name in unchanged else stem
                 groups.setdefault(stem, {})[name] = array
-        for stem, group in groups.items():
-            path = self._new_path(stem)
-            dest = dataclasses.replace(self._dest, place=path, overwrite=True)
-            contents, manifest = Snapshot(Branch("dict", dict(group))), self._folder / folders.MANIFEST
-            checksum = in_order_if_needed(partial(file_writer.write, contents, dest, atomic=False, replaces=manifest))
-            written.append(WrittenFile(FileRecord(path.name, checksum), list(group)))
-        return written
+        written += [self._write_file(stem, group, 0) for stem, group in groups.items()]
+        return written + [self._write_file(f"_box{at}", group, at) for at, group in enumerate(parts) if at and group]
+
+    def _write_file(self, stem: str, arrays: Mapping[str, Array], part: int) -> WrittenFile:
+        path = self._new_path(stem)
+        dest = dataclasses.replace(self._dest, place=path, overwrite=True)
+        contents, manifest = Snapshot(Branch("dict", dict(arrays))), self._folder / folders.MANIFEST
+        checksum = in_order_if_needed(partial(file_writer.write, contents, dest, atomic=False, replaces=manifest))
+        return WrittenFile(FileRecord(path.name, checksum), list(arrays), part)
 
     def discard(self) -> None:
         """Remove the files of a save that is known not to be committed."""

@@ -18,7 +18,7 @@ def content_hashes(arrays: Iterable[Array]) -> list[bytes]:
         index, number = job
         array, at = arrays[index], number * BLOCK
         piece = array.pieces[0]
-        if isinstance(piece, LivePiece) and piece.memory is not None:
+        if isinstance(piece, LivePiece) and piece.memory is not None and piece.box is None:
             digests[index][number] = xxh3_128_digest(piece.memory[at : at + BLOCK])
             return
         with buffers.scratch(min(BLOCK, array.nbytes - at)) as block:

@@ -11,13 +11,18 @@ from statekeep.native import tree_json
 from statekeep.snapshot import dtypes
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array, Piece, check_shape
-from statekeep.snapshot.boxes import Shape
+from statekeep.snapshot.boxes import Box, Shape
 from statekeep.snapshot.dtypes import DType
+from statekeep.snapshot.ranks import Role
 from statekeep.snapshot.tree import Branch, Snapshot
 
 FORMAT_NAME = "statekeep"
 VERSION = 1
+"""The one that is written, unless a checkpoint has a feature that its readers would misread."""
+WITH_FEATURES = 2
+DIFFERING_REPLICAS = "differing replicas"
 
+_FEATURES = frozenset({DIFFERING_REPLICAS})
 _KINDS = frozenset({"numpy", "torch", "jax", "scalar", "bytes"})
 _INEXACT = "inexact"
 
@@ -42,6 +47,7 @@ class EncodingRecord(msgspec.Struct):
 
 class Manifest(msgspec.Struct, omit_defaults=True, kw_only=True):
     version: int
+    features: list[str] = []
     tree: Any
     arrays: list[ArrayRecord]
     metadata: Any = None
@@ -65,6 +71,10 @@ class PieceRecord(msgspec.Struct, array_like=True, gc=False, frozen=True):
     file: Annotated[int, msgspec.Meta(ge=0)]
     start: tuple[int, ...] | None = None
     shape: tuple[int, ...] | None = None
+
+    @property
+    def box(self) -> Box | None:
+        return None if self.start is None else Box(self.start, self.shape or ())
 
 
 class StepRecord(msgspec.Struct, omit_defaults=True):
@@ -93,11 +103,38 @@ class StepRecord(msgspec.Struct, omit_defaults=True):
     """Whether the step was saved after a `break`, and no loop followed. A later launch goes on in the one it left."""
 
 
+Index = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class DifferingRecord(msgspec.Struct, array_like=True, gc=False):
+    array: Index
+    role: Role
+    holders: Index
+    copies: Index
+
+
+class RanksRecord(msgspec.Struct, omit_defaults=True):
+    """How the ranks' states differed from the tree."""
+
+    count: int
+    differing: list[DifferingRecord] = []
+    copies: list[list[PieceRecord]] = []
+    """Each list has every distinct copy of an array's pieces."""
+    holders: list[list[list[int]]] = []
+    """Each list has, for each such copy, the ranks that held it."""
+    values: list[tuple[list[int], dict[str, Any]]] = []
+    """Ranks, and their own plain values by name."""
+    in_objects: list[str] = []
+    entries: list[tuple[list[int], list[tuple[Index, Index]]]] = []
+    """Ranks, and the ranges of the tree's shared leaves that they had. It is empty if each had all."""
+
+
 class FolderManifest(Manifest, omit_defaults=True, kw_only=True):
     save: str
     files: list[FileRecord]
     layouts: list[list[PieceRecord]]
-    layout_of: list[Annotated[int, msgspec.Meta(ge=0)]]
+    layout_of: list[Index]
+    ranks: RanksRecord | None = None
     run: StepRecord | None = None
 
 
@@ -105,15 +142,22 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
+class _WithFeatures(msgspec.Struct):
+    features: list[str] = []
+
+
 _M = TypeVar("_M")
 
 
 def decode(text: Any, kind: type[_M], where: str) -> _M:
     version = msgspec.json.decode(text, type=_Versioned).version
-    if version != VERSION:
+    if version not in (VERSION, WITH_FEATURES):
         raise FormatError(
-            f"{where} is in statekeep format {version}, and this statekeep reads up to {VERSION}. Upgrade it."
+            f"{where} is in statekeep format {version}, and this statekeep reads up to {WITH_FEATURES}. Upgrade it."
         )
+    if version == WITH_FEATURES:
+        for feature in sorted(set(msgspec.json.decode(text, type=_WithFeatures).features) - _FEATURES):
+            raise FormatError(f'{where} needs "{printable(feature)}", which is new to this statekeep. Upgrade it.')
     return msgspec.json.decode(text, type=kind)
 
 
@@ -132,10 +176,15 @@ def describe(snapshot: Snapshot) -> tuple[dict[str, Any], dict[Array, str]]:
     return fields, names
 
 
-def to_snapshot(
-    contents: Manifest, where: str, pieces: Callable[[int, str, DType, Shape], Sequence[Piece]]
-) -> Snapshot:
-    """`pieces` finds the bytes of an array, given its place in the table, name, dtype and shape."""
+FindPieces = Callable[[int, str, DType, Shape], Sequence[Piece]]
+"""Finds the bytes of an array, given its place in the table, name, dtype and shape."""
+
+
+def to_snapshot(contents: Manifest, where: str, pieces: FindPieces) -> Snapshot:
+    return with_arrays(contents, where, arrays_of(contents, where, pieces))
+
+
+def arrays_of(contents: Manifest, where: str, pieces: FindPieces) -> list[Array]:
     arrays = []
     known: dict[tuple[str, Shape, str], DType] = {}
     for position, record in enumerate(contents.arrays):
@@ -144,6 +193,10 @@ def to_snapshot(
             dtype = known[key] = _dtype(record, where)
             check_shape(record.shape, dtype)
         arrays.append(Array(dtype, record.shape, pieces(position, record.name, dtype, record.shape), record.kind))
+    return arrays
+
+
+def with_arrays(contents: Manifest, where: str, arrays: list[Array]) -> Snapshot:
     metadata = trees.to_containers(tree_json.decode(contents.metadata, (), where)) or {}
     tree = tree_json.decode(contents.tree, arrays, where)
     exact = type(tree) is not Branch or _INEXACT not in tree.attrs

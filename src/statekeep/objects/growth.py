@@ -126,7 +126,7 @@ class Outline:
 
     def _needs_the_program(self, entry: _Entry, new: set[str], added_or_removed: set[str]) -> bool:
         if entry.live is None:
-            return type(entry.node) is Array and entry.name in new and entry.node.shard is not None
+            return type(entry.node) is Array and entry.name in new and entry.node.boxes is not None
         if self._classes.get(entry.name) is not type(entry.value):
             return not _can_be_made(entry)
         if entry.live.has_fixed_keys:

@@ -12,6 +12,7 @@ from statekeep.objects.leeway import Leeway
 from statekeep.objects.undo import Undo
 from statekeep.objects.updates import Update
 from statekeep.snapshot.arrays import Array, LivePiece
+from statekeep.snapshot.boxes import Box
 from statekeep.snapshot.index import NameIndex, names_under
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import Branch, Node, Snapshot
@@ -37,8 +38,8 @@ class Findings:
     mismatched: dict[str, str] = dataclasses.field(default_factory=dict)
     """With the reason for each."""
     cast: list[str] = dataclasses.field(default_factory=list)
-    sharded: list[str] = dataclasses.field(default_factory=list)
-    """The arrays of which this process has only a part."""
+    sharded: dict[str, tuple[Box, ...]] = dataclasses.field(default_factory=dict)
+    """The arrays of which this process has only these boxes."""
     overwriting: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     """The weights that are loaded over one that they are tied to in the target, with that one's name."""
     kept: list[tuple[str, str]] = dataclasses.field(default_factory=list)
@@ -131,11 +132,11 @@ class Ledger:
     def plan_read(self, name: str, array: Array, target: ReadTarget) -> None:
         if array.dtype != target.array.dtype:
             self.findings.cast.append(name)
-        if target.piece.box is not None:
-            self.findings.sharded.append(name)
+        if (boxes := target.array.boxes) is not None:
+            self.findings.sharded[name] = boxes
         if not target.replaces:
-            self.undo.in_place[name] = target.piece
-        self._reads.append((array, target.piece))
+            self.undo.in_place[name] = target.pieces
+        self._reads += [(array, piece) for piece in target.pieces]
         self.note_restored(name)
 
     def plan_build(self, name: str | None, node: Node, current: object) -> Callable[[], Any]:

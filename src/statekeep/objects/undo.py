@@ -5,7 +5,7 @@ Such models are loaded before any other object is, so only they and the arrays t
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ MOST_TO_BACK_UP = 1 << 30
 
 class Undo:
     def __init__(self) -> None:
-        self.in_place: dict[str, LivePiece] = {}
+        self.in_place: dict[str, Sequence[LivePiece]] = {}
         """The target's own memory that is to be read into, by name."""
         self._models: list[tuple[Update, Backup, str]] = []
         self._steps: list[Callable[[], None]] | None = None
@@ -36,7 +36,8 @@ class Undo:
         if not self._models or not all(backup.is_possible for _, backup, _ in self._models):
             return
         prefixes = tuple(prefix for _, _, prefix in self._models)
-        pieces = [piece for name, piece in self.in_place.items() if not name.startswith(prefixes) and _nbytes(piece)]
+        outside = (pieces for name, pieces in self.in_place.items() if not name.startswith(prefixes))
+        pieces = [piece for found in outside for piece in found if _nbytes(piece)]
         if sum(map(_nbytes, pieces)) + sum(backup.nbytes for _, backup, _ in self._models) <= MOST_TO_BACK_UP:
             self._steps = [*(backup.take() for _, backup, _ in self._models), *map(_back_up, pieces)]
 

@@ -18,10 +18,8 @@ class EarlierWeights(NamedTuple):
     """The counters at the report, which the step is known by."""
     names: list[str]
     """Of the arrays that have changed since, on any rank."""
-    copies: dict[str, Array]
-    """Of those that have changed on this one."""
-    holders: list[int]
-    """The ranks that made a copy."""
+    copies: dict[str, Array] | None
+    """Of those that have changed on this one. None if it made no copy, so that it can show none of them."""
 
 
 class Changes(msgspec.Struct):
@@ -32,35 +30,40 @@ class Changes(msgspec.Struct):
     has_shards: bool
 
 
-def agree_on_changes(group: Group, changes: Changes) -> tuple[list[str], list[int]]:
-    """The names and the holders. There are no names if a shard has changed that not every rank has a copy of."""
+def agree_on_changes(group: Group, changes: Changes) -> list[str]:
+    """The names. There are none if a shard has changed that not every rank has a copy of."""
     with group.together("find the weights of a metric") as exchange:
         answers = None
         if (found := exchange.gather(changes, Changes)) is not None:
-            holders = [rank for rank, each in enumerate(found) if each.names is not None]
-            is_whole = len(holders) == group.size or not any(each.has_shards for each in found)
+            is_whole = all(each.names is not None for each in found) or not any(each.has_shards for each in found)
             names = sorted({name for each in found for name in each.names or ()}) if is_whole else []
-            answers = [(names, holders)] * group.size
-        return exchange.scatter(answers, tuple[list[str], list[int]])
+            answers = [names] * group.size
+        return exchange.scatter(answers, list[str])
 
 
 def showing(snapshot: Snapshot, earlier: EarlierWeights) -> Snapshot:
     """`snapshot` has the run's key already."""
     leaves = trees.leaves(snapshot.tree)
     later = {name: leaves[name] for name in earlier.names if name in leaves}
-    shown = {
-        array: earlier.copies.get(name) or Array(array.dtype, array.shape, array.pieces, array.kind)
-        for name, array in later.items()
-    }
-    tree = trees.map_arrays(snapshot.tree, lambda array: shown.get(array, array))
+    if (copies := earlier.copies) is None:
+        tree = _without(snapshot.tree, set(later.values()))
+    else:
+        shown = {a: copies.get(name) or Array(a.dtype, a.shape, a.pieces, a.kind) for name, a in later.items()}
+        tree = trees.map_arrays(snapshot.tree, lambda array: shown.get(array, array))
     tree.items[RUN_KEY].items[LATER_KEY] = Branch("dict", later)
     return dataclasses.replace(snapshot, tree=tree)
 
 
+def _without(branch: Branch, arrays: set[Array]) -> Branch:
+    kept = ((key, node) for key, node in branch.items.items() if type(node) is not Array or node not in arrays)
+    items = {key: _without(node, arrays) if type(node) is Branch else node for key, node in kept}
+    return Branch(branch.kind, items, branch.attrs)
+
+
 def as_at_the_save_point(stored: Snapshot) -> Snapshot:
     """Any step, with the arrays that a resume goes on from."""
-    if (later := stored.tree.items[RUN_KEY].items.get(LATER_KEY)) is None:
+    if (record := stored.tree.items.get(RUN_KEY)) is None or (later := record.items.get(LATER_KEY)) is None:
         return stored
     leaves = trees.leaves(stored.tree)
-    replacements = {leaves[name]: array for name, array in later.items.items()}
+    replacements = {leaves[name]: array for name, array in later.items.items() if name in leaves}
     return dataclasses.replace(stored, tree=trees.map_arrays(stored.tree, lambda array: replacements.get(array, array)))

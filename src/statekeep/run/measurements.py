@@ -10,7 +10,8 @@ from typing import NamedTuple
 import msgspec
 
 from statekeep.run.journal import Site
-from statekeep.run.state.weights import Weights, WeightsCopy, WeightsMark
+from statekeep.run.state.weights import Weights, WeightsMark
+from statekeep.run.state.weights_copy import WeightsCopy
 
 _ALWAYS_COPIED = 16 << 20
 
@@ -29,22 +30,26 @@ class Measurer:
     """Most reports come after their item's update. Large weights are not copied for a line that has shown this."""
 
     def __init__(self, weights: Weights) -> None:
-        self.weights = weights
+        self._weights = weights
         self._needs_a_copy: dict[Site, bool] = {}
 
     def measure(self, site: Site, step: int, epoch: int, *, update_is_to_come: bool) -> Measurement:
-        nbytes, copy = self.weights.plan_copy()
-        copies = nbytes <= _ALWAYS_COPIED or update_is_to_come or self._needs_a_copy.get(site, True)
-        return Measurement(site, step, epoch, self.weights.mark(), copy() if copies else None)
+        found = self._weights.find()
+        copies = update_is_to_come or self._needs_a_copy.get(site, True) or found.nbytes <= _ALWAYS_COPIED
+        return Measurement(site, step, epoch, self._weights.mark(found), WeightsCopy(found) if copies else None)
 
-    def outdated(self, measurements: Mapping[str, Measurement], now: WeightsMark) -> dict[str, Measurement]:
-        verdicts = {
-            each: each.mark.sample != now.sample or (each.copy is not None and self.weights.differ_from(each.copy))
-            for each in set(measurements.values())
-        }
-        for measurement, is_outdated in verdicts.items():
-            self._needs_a_copy[measurement.site] = self._needs_a_copy.get(measurement.site, False) or is_outdated
-        return {name: measurement for name, measurement in measurements.items() if verdicts[measurement]}
+    def at_save(self, measurements: Mapping[str, Measurement], *, is_exact: bool) -> tuple[WeightsMark, list[str]]:
+        """The mark now, and the metrics whose weights have changed. Every byte is hashed only where that may matter."""
+        if not (is_exact or measurements or any(self._needs_a_copy.values())):
+            return self._weights.mark(), []
+        found, outdated = self._weights.find(), set()
+        now = self._weights.mark(found)
+        for each in set(measurements.values()):
+            has_changed = each.mark.of_all != now.of_all
+            self._needs_a_copy[each.site] = self._needs_a_copy.get(each.site, False) or has_changed
+            if has_changed and (each.copy is None or each.mark.main != now.main or each.copy.differs_from(found)):
+                outdated.add(each)
+        return now, [name for name, each in measurements.items() if each in outdated]
 
 
 class EarlierStep(msgspec.Struct):

@@ -97,8 +97,8 @@ class Notes(msgspec.Struct):
     grown: Grown = msgspec.field(default_factory=Grown)
     switched: dict[str, bool] = {}
     weights: int | None = None
-    all_weights: int | None = None
-    """The two samples of a `WeightsMark`, for the weights that the step shows."""
+    weight_hashes: tuple[int | None, int | None] = (None, None)
+    """The parts of a `WeightsMark`, for the weights that the step shows."""
     next_metrics: dict[str, float] | None = None
     """If this step shows the weights of a report, and another was to be saved right after it: that one's metrics."""
 

@@ -1,12 +1,14 @@
 """Put a step into the state: on entering, and again for what a replay has changed."""
 
 import dataclasses
+import functools
 import glob
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from statekeep.api.reading import read_with, restore_together
 from statekeep.distributed.group import Group
+from statekeep.distributed.shares import Shares
 from statekeep.errors import MismatchError, UnsupportedValueError, listing, printable, warn
 from statekeep.native.steps import LATER_KEY, RUN_KEY, StoredStep, without_run
 from statekeep.objects import apply, growth, hints
@@ -89,7 +91,8 @@ class Restorer:
             if resumed.needs_replay and not self.initial:
                 with gc_paused():
                     self.initial = fingerprints_of(self.own_tree())
-            _, report = restore_together(group, lambda: self._first_match(stored, resumed))
+            shares = self._shares(stored)
+            _, report = restore_together(group, lambda: self._first_match(shares, resumed))
             if self._fit.is_renamed:
                 rename = renamer(self._settings.rename)
                 record.notes.switched = {rename(name): on for name, on in record.notes.switched.items()}
@@ -102,34 +105,39 @@ class Restorer:
 
         return read_with(step.place, group, read)
 
-    def _first_match(self, stored: Snapshot, resumed: Resumed) -> Match:
-        fit, matched = self._try(stored, resumed, is_renamed=False)
+    def _shares(self, stored: Snapshot) -> Shares:
+        return Shares(self._group, stored, functools.cache(self.own_tree), loose_values_too=True)
+
+    def _first_match(self, shares: Shares, resumed: Resumed) -> Match:
+        fit, matched = self._try(shares, resumed, is_renamed=False)
         if self._settings.rename and _misfits(matched.findings, fit.awaited):
-            fit, matched = self._try(stored, resumed, is_renamed=True)
+            fit, matched = self._try(shares, resumed, is_renamed=True)
         self._check_objects_can_come(fit, matched, resumed)
         if _misfits(matched.findings, fit.awaited):
             if self._settings.strict:
                 note = " These names are after rename, whose patterns are regular expressions." * fit.is_renamed
                 raise MismatchError(hints.explain_for_run(matched) + note)
-            fit, matched = self._try(stored, resumed, is_renamed=fit.is_renamed, is_partial=True)
+            fit, matched = self._try(shares, resumed, is_renamed=fit.is_renamed, is_partial=True)
             self._log_what_is_left(matched)
         apply.check(matched, strict=False)
+        found = matched.findings
+        found.warnings += shares.own_values.check(matched.snapshot, found.restored, found.sharded)
         if spoiled := sorted(self._overwritten.intersection(matched.snapshot.excluded)):
             raise MismatchError(
-                f"{stored.source} leaves out {printable(spoiled[0])}, which a damaged step has overwritten. "
+                f"{matched.snapshot.source} leaves out {printable(spoiled[0])}, which a damaged step has overwritten. "
                 "Pass that step as resume."
             )
         self._overwritten.update(matched.findings.restored)
-        self.array_names.update(trees.arrays(without_run(stored).tree).values())
+        self.array_names.update(trees.arrays(without_run(shares.stored).tree).values())
         self._fit = (
             fit if resumed.needs_replay else fit._replace(awaited={}, is_partial=fit.is_partial or bool(fit.awaited))
         )
         return matched
 
     def _try(
-        self, stored: Snapshot, resumed: Resumed, *, is_renamed: bool, is_partial: bool = False
+        self, shares: Shares, resumed: Resumed, *, is_renamed: bool, is_partial: bool = False
     ) -> tuple[_Fit, Match]:
-        snapshot, grown = self._view(stored, self._name_filter, is_renamed=is_renamed), resumed.rank_record.notes.grown
+        snapshot, grown = self._view(shares, self._name_filter, is_renamed=is_renamed), resumed.rank_record.notes.grown
         grown = grown.renamed(renamer(self._settings.rename)) if is_renamed else grown
         changed, edits = self.outline.compare(snapshot, grown)
         classes = growth.classes_by_name(self.walk()) if grown.objects else {}
@@ -149,10 +157,13 @@ class Restorer:
             awaited = {}  # The program has been changed to have them from the start.
         return _Fit(is_renamed, grown, edits, is_partial, awaited), matched
 
-    def _view(self, stored: Snapshot, name_filter: NameFilter, *, is_renamed: bool) -> Snapshot:
-        snapshot = selection.for_rank(without_run(as_at_the_save_point(stored)), self._group.rank)
-        snapshot = renamed(snapshot, renamer(self._settings.rename)) if is_renamed else snapshot
-        return selection.select(snapshot, name_filter=name_filter)
+    def _view(self, shares: Shares, name_filter: NameFilter, *, is_renamed: bool) -> Snapshot:
+        def select(stored: Snapshot) -> Snapshot:
+            snapshot = without_run(as_at_the_save_point(stored))
+            snapshot = renamed(snapshot, renamer(self._settings.rename)) if is_renamed else snapshot
+            return selection.select(snapshot, name_filter=name_filter)
+
+        return shares.of(select)
 
     def _check_objects_can_come(self, fit: _Fit, matched: Match, resumed: Resumed) -> None:
         if fit.awaited and not resumed.needs_replay:
@@ -185,13 +196,13 @@ class Restorer:
         fit = self._fit
         name_filter = self._name_filter if keys is None else self._name_filter.narrowed_to(map(glob.escape, keys))
 
-        def match_again(stored: Snapshot) -> Match:
+        def match_again(shares: Shares) -> Match:
             walked = self.walk()
             classes = growth.classes_by_name(walked) if fit.awaited else {}
             absent = {name: cls for name, cls in fit.awaited.items() if classes.get(name) != cls}
             if absent:
-                self._refuse_or_log(stored.source, absent, "after entering the run and before its first loop")
-            snapshot = self._view(stored, name_filter, is_renamed=fit.is_renamed)
+                self._refuse_or_log(shares.stored.source, absent, "after entering the run and before its first loop")
+            snapshot = self._view(shares, name_filter, is_renamed=fit.is_renamed)
             changed = self.outline.changes_to_undo(walked, snapshot).union(fit.grown.rebound) - fit.edits
             meant = {name: node for name, node in kept.items() if not is_made_by(name, fit.awaited)}
             snapshot = _overlaid(snapshot, {**meant, **dict.fromkeys(absent, LEAVE_ALONE)})
@@ -206,8 +217,10 @@ class Restorer:
             self._fit = fit._replace(awaited={}, is_partial=is_partial)
             return matched
 
-        group = self._group
-        read_with(resumed.step.place, group, lambda stored: restore_together(group, lambda: match_again(stored)))
+        def read(stored: Snapshot) -> None:
+            restore_together(self._group, functools.partial(match_again, self._shares(stored)))
+
+        read_with(resumed.step.place, self._group, read)
 
 
 def is_within(name: str, branch: str) -> bool:

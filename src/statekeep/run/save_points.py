@@ -10,7 +10,7 @@ from statekeep.run.record import Progress, RankRecord, Resumed
 from statekeep.run.schedule import Schedule
 from statekeep.run.signals.catching import StopSignals
 from statekeep.run.step_checkpointer import StepCheckpointer
-from statekeep.run.step_saver import StepSaver
+from statekeep.run.step_saver import Reason, StepSaver
 
 STOPPED = 75
 """The exit status for "try again later", which is EX_TEMPFAIL."""
@@ -65,13 +65,15 @@ class SavePoints:
             self._checkpointer.wait()
         self._checkpointer.announce()
         self.is_finished |= bool(finishes)
-        is_only_for_metrics = not (
-            must_save or is_wanted or self.is_finished or schedule.is_time_to_save() or schedule.wishes.save_itself
-        )
+        reason = Reason.METRICS
+        if self.is_finished or (must_save and moment not in (Moment.HAND_SAVE, Moment.LOOP_START)):
+            reason = Reason.END
+        elif must_save or is_wanted or schedule.is_time_to_save() or schedule.wishes.save_itself:
+            reason = Reason.DUE
         must_save = bool(is_needed or self.is_finished)
         saves = bool(is_due or status or must_save) and self._gradients_allow_saving(must_save)
         if saves:
-            self._save(progress, rank_record, is_only_for_metrics=is_only_for_metrics)
+            self._save(progress, rank_record, reason)
             if status and not (self.is_finished and status == STOPPED):
                 self._checkpointer.wait()
                 self._signals.note_saved()
@@ -91,13 +93,10 @@ class SavePoints:
 
     def save_now(self, progress: Progress, rank_record: Callable[[], RankRecord]) -> None:
         self._gradients_allow_saving(must_save=True)  # For its warning.
-        self._save(progress, rank_record, is_only_for_metrics=False)
+        self._save(progress, rank_record, Reason.DUE)
 
-    def _save(self, progress: Progress, rank_record: Callable[[], RankRecord], *, is_only_for_metrics: bool) -> None:
-        wishes = self._schedule.wishes
-        self._saver.save(
-            progress, rank_record, wishes, is_finished=self.is_finished, is_only_for_metrics=is_only_for_metrics
-        )
+    def _save(self, progress: Progress, rank_record: Callable[[], RankRecord], reason: Reason) -> None:
+        self._saver.save(progress, rank_record, self._schedule.wishes, is_finished=self.is_finished, reason=reason)
         self._schedule.note_saved()
         self._postponed = 0
 

@@ -12,6 +12,7 @@ from statekeep.adapters.registered import PerRank
 from statekeep.api import options
 from statekeep.api.background import Write, free_spare_buffers, queue_for
 from statekeep.api.save import FolderSaved, save_folder
+from statekeep.distributed import save as joint
 from statekeep.distributed.group import Group
 from statekeep.distributed.save import JointSave
 from statekeep.errors import (
@@ -25,8 +26,9 @@ from statekeep.native import steps
 from statekeep.native.destination import Destination
 from statekeep.native.folder_writer import LinkSource
 from statekeep.native.manifest import StepRecord
-from statekeep.native.steps import RUN_KEY, StoredStep
+from statekeep.native.steps import LATER_KEY, RUN_KEY, StoredStep
 from statekeep.objects.capture import Walked, capture, to_snapshot
+from statekeep.objects.roles import describer
 from statekeep.run.checkpointer import Checkpointer
 from statekeep.run.earlier_weights import Changes, EarlierWeights, agree_on_changes, showing
 from statekeep.run.history import Candidates, History, Labels, NextSave, log
@@ -35,14 +37,14 @@ from statekeep.run.record import Notes, Progress, RankRecord, Resumed
 from statekeep.run.restorer import Restorer, is_made_by, warn_of_lost_objects
 from statekeep.run.settings import Settings
 from statekeep.run.state.fingerprints import fingerprints_of
-from statekeep.run.state.weights import WeightsCopy
+from statekeep.run.state.weights_copy import WeightsCopy
 from statekeep.run.step import public_step
 from statekeep.runtime import threads
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.nan import names_with_nan
 from statekeep.snapshot.selection import NameFilter
-from statekeep.snapshot.tree import Snapshot
+from statekeep.snapshot.tree import Branch, Snapshot
 from statekeep.storage.base import Path
 
 
@@ -75,6 +77,8 @@ class StepCheckpointer(Checkpointer):
             self._check_first_state(will_be_restored=bool(candidates.names or source))
         resumed = self._fork(source) if source is not None and not candidates.names else self._resume(candidates)
         self._known_arrays.update(self.restorer.array_names)
+        if group.size > 1 and resumed is None:
+            joint.check(group, self._capture)
         return resumed
 
     def _close(self) -> None:
@@ -103,7 +107,7 @@ class StepCheckpointer(Checkpointer):
     def _names_with_nan(self, arrays: Callable[[], dict[Array, str]]) -> list[str]:
         """Rank 0 gets those of every rank."""
         with self.group.together("search the state for NaN") as exchange:
-            own = names_with_nan({name: array.local_part() for array, name in arrays().items()})
+            own = names_with_nan({name: array for array, name in arrays().items()})
             return sorted({name for names in exchange.gather(own, list[str]) or () for name in names})
 
     def _capture(self, walked: Walked | None = None) -> Snapshot:
@@ -120,9 +124,9 @@ class StepCheckpointer(Checkpointer):
         with self.group.together("capture the state"):
             walked = self.restorer.walk()
             copies = copy.earlier_arrays(walked, self._capture(walked).tree) if copy else {}
-        changes = Changes([*copies] if copy else None, any(array.shard for array in copies.values()))
-        names, holders = agree_on_changes(self.group, changes)
-        return EarlierWeights(step, epoch, names, copies, holders) if names else None
+        changes = Changes([*copies] if copy else None, any(array.boxes is not None for array in copies.values()))
+        names = agree_on_changes(self.group, changes)
+        return EarlierWeights(step, epoch, names, copies if copy else None) if names else None
 
     def is_ranked(self, step: int) -> bool:
         """Whether a saved step has the metric that ranks the steps. Only rank 0 knows."""
@@ -151,7 +155,10 @@ class StepCheckpointer(Checkpointer):
             snapshot.metadata, own.notes.grown = self._settings.metadata, self.restorer.outline.growth(walked)
             self._warn_of_lost_objects(own.notes)
             record = {RUN_KEY: {**progress.to_state(), "ranks": PerRank(own.to_state())}}
-            snapshot.tree.items.update(capture(record, NameFilter(), group.rank).tree.items)
+            items = snapshot.tree.items | capture(record, NameFilter(), group.rank).tree.items
+            snapshot.tree = Branch(snapshot.tree.kind, items, snapshot.tree.attrs)
+            describe = describer(walked)
+            snapshot.describe = lambda name: describe(name.removeprefix(f"{RUN_KEY}/{LATER_KEY}/"))
             return showing(snapshot, earlier) if earlier else snapshot
 
         def note_write(write: Write) -> None:
@@ -160,7 +167,7 @@ class StepCheckpointer(Checkpointer):
         job = JointSave(
             group,
             Destination(place, compression=self._compression),
-            earlier.holders if earlier and len(earlier.holders) < group.size else self._writers,
+            self._writers,
             target.record,
             link_from,
             finds_nan=self._nan_alarm.is_on,

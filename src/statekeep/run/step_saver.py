@@ -1,6 +1,7 @@
 """Save the state at a save point as one step, or as two if a metric was measured on weights that have changed since."""
 
-from collections.abc import Callable, Mapping
+import enum
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from statekeep.errors import printable, warn
@@ -13,13 +14,24 @@ from statekeep.run.state.weights import WeightsMark
 from statekeep.run.step_checkpointer import StepCheckpointer
 
 
+class Reason(enum.Enum):
+    """The strongest one for a save."""
+
+    METRICS = enum.auto()
+    DUE = enum.auto()
+    END = enum.auto()
+    """Training may end here, and metrics may then be added to the step."""
+
+
 class LastStep(NamedTuple):
     number: int
     reached: tuple[int, int]
     """The step and the epoch that a resume from it goes on at."""
-    weights: int | None
-    all_weights: int | None
-    """The two samples of the weights that it shows. Steps of early releases have none."""
+    weights: WeightsMark | None
+    """Of those that it shows. Steps of early releases have none."""
+
+    def shows_other_weights_than(self, mark: WeightsMark) -> bool:
+        return self.weights is not None and not self.weights.has_main_weights_of(mark)
 
     def is_at(self, progress: Progress) -> bool:
         return self.number == progress.step and self.reached == (progress.step, progress.epoch)
@@ -34,7 +46,8 @@ class StepSaver:
         self.last: LastStep | None = None
         if resumed is not None:
             notes, reached = resumed.rank_record.notes, (resumed.progress.step, resumed.progress.epoch)
-            self.last = LastStep(resumed.step.number, reached, notes.weights, notes.all_weights)
+            weights = None if notes.weights is None else WeightsMark(notes.weights, *notes.weight_hashes)
+            self.last = LastStep(resumed.step.number, reached, weights)
         self._hiding_later_weights: list[str] = []
         """The metrics for which the last step shows earlier weights, if no other step of its number can exist."""
         self._misplaced: set[str] = set()
@@ -46,7 +59,7 @@ class StepSaver:
         wishes: Wishes,
         *,
         is_finished: bool,
-        is_only_for_metrics: bool,
+        reason: Reason,
     ) -> None:
         def save_step(
             metrics: Mapping[str, float],
@@ -57,16 +70,19 @@ class StepSaver:
             def with_notes() -> RankRecord:
                 record = rank_record()
                 notes = record.notes
-                notes.weights, notes.all_weights, notes.next_metrics = shown.sample, shown.of_all, next_metrics
+                notes.weights, notes.weight_hashes, notes.next_metrics = shown.sample, shown[1:], next_metrics
                 return record
 
-            has_other_weights = self.last is not None and self.last.weights not in (None, shown.sample)
+            has_other_weights = self.last is not None and self.last.shows_other_weights_than(shown)
             self._checkpointer.save(progress, with_notes, Labels(metrics, is_finished, has_other_weights), earlier)
-            number = earlier.step if earlier else progress.step
-            self.last = LastStep(number, (progress.step, progress.epoch), shown.sample, shown.of_all)
+            self.last = LastStep(earlier.step if earlier else progress.step, (progress.step, progress.epoch), shown)
 
-        metrics, now, self._hiding_later_weights = dict(wishes.metrics), self._measurer.weights.mark(), []
-        outdated = self._measurer.outdated(wishes.measurements, now)
+        metrics, self._hiding_later_weights = dict(wishes.metrics), []
+        may_have_metrics = (
+            bool(metrics) or reason is Reason.END or bool(self.last and self.last.number == progress.step)
+        )
+        now, names = self._measurer.at_save(wishes.measurements, is_exact=may_have_metrics)
+        outdated = {name: wishes.measurements[name] for name in names}
         if not self._group.maximum(bool(outdated))[0]:
             save_step(metrics, now)
             return
@@ -75,11 +91,11 @@ class StepSaver:
         shown = outdated[names[0]].mark if earlier and names[0] in outdated else now
         measured = {name: metrics.pop(name) for name in names if name in metrics} if earlier else {}
         if earlier and earlier.step == progress.step:
-            save_step(measured | self._warn_of_misplaced(metrics, wishes.measurements, shown), shown, earlier)
+            save_step(measured | self._warn_of_misplaced(metrics, metrics), shown, earlier)
             self._hiding_later_weights = names
             return
-        metrics = self._warn_of_misplaced(metrics, outdated, now)
-        needs_own_step = not earlier or self._group.maximum(bool(metrics) or not is_only_for_metrics)[0]
+        metrics = self._warn_of_misplaced(metrics, outdated)
+        needs_own_step = not earlier or self._group.maximum(bool(metrics) or reason is not Reason.METRICS)[0]
         if earlier:
             save_step(measured, shown, earlier, metrics if needs_own_step else None)
         if needs_own_step:
@@ -90,9 +106,11 @@ class StepSaver:
     ) -> None:
         """If that was saved just before the report, it has the weights already. Those metrics leave both mappings."""
         last = self.last
-        if last is None or last.number == progress.step:
+        if last is None or last.weights is None or last.number == progress.step:
             return
-        names = [name for name, at in outdated.items() if (at.step, at.mark.of_all) == (last.number, last.all_weights)]
+        names = [
+            name for name, at in outdated.items() if (at.step, at.mark.of_all) == (last.number, last.weights.of_all)
+        ]
         if self._group.maximum(bool(names))[0]:
             self._checkpointer.relabel(last.number, Labels({name: metrics.pop(name) for name in names}))
         for name in names:
@@ -119,13 +137,11 @@ class StepSaver:
         own = outdated.get(chosen.metrics[0])
         return chosen.metrics, self._checkpointer.earlier_weights(chosen.step, chosen.epoch, own and own.copy)
 
-    def _warn_of_misplaced(
-        self, metrics: dict[str, float], measurements: Mapping[str, Measurement], shown: WeightsMark
-    ) -> dict[str, float]:
-        """The metrics for a step that shows these weights, without a ranking one that was measured on others."""
-        others = [name for name, at in measurements.items() if name in metrics and at.mark.sample != shown.sample]
+    def _warn_of_misplaced(self, metrics: dict[str, float], misplaced: Collection[str]) -> dict[str, float]:
+        """The metrics to store, which lack the ranking one if it is misplaced."""
+        others = [name for name in metrics if name in misplaced]
         for name in others:
-            if name not in self._misplaced and (shown.is_certain or measurements[name].copy or name == self._ranking):
+            if name not in self._misplaced:
                 self._misplaced.add(name)
                 fate = "left out, since it ranks the steps" if name == self._ranking else "stored with other weights"
                 warn(
@@ -139,7 +155,7 @@ class StepSaver:
         """Add what the program has asked for to the step that is saved already."""
         assert self.last is not None
         last, ranking = self.last, self._ranking
-        others = [name for name, at in wishes.measurements.items() if last.weights not in (None, at.mark.sample)]
+        others = [name for name, at in wishes.measurements.items() if last.shows_other_weights_than(at.mark)]
         if others:
             fate = f"{printable(ranking)} is left out, since it ranks the steps" if ranking in others else "it is added"
             warn(

@@ -85,18 +85,26 @@ class Array:
         return f"Array({dtypes.name_of(self.dtype)}, {self.shape})"
 
     @property
-    def shard(self) -> Box | None:
-        """The box that this process holds, if the rest of the array is in others."""
-        box = self.pieces[0].box if len(self.pieces) == 1 else None
-        return None if box is None or box.shape == self.shape else box
+    def boxes(self) -> tuple[Box, ...] | None:
+        """Those that this process holds, if the rest of the array is in others. It may hold none."""
+        if isinstance(self.pieces, ManyPieces) or not self.pieces or self.pieces[0].box is None:
+            return None
+        held = tuple(piece.box for piece in self.pieces if piece.box and piece.box.size)
+        return None if sum(box.size for box in held) == math.prod(self.shape) else held
 
-    def local_part(self) -> "Array":
-        """What this process holds of the array, as an array of its own."""
-        if (box := self.shard) is None:
-            return self
-        piece = copy.copy(self.pieces[0])
-        piece.box = None
-        return Array(self.dtype, box.shape, (piece,), self.kind)
+    def local_parts(self) -> "list[Array]":
+        """What this process holds: the whole array, or each of its `boxes` as an array of its own."""
+        return [self] if self.boxes is None else self.pieces_as_arrays()
+
+    def pieces_as_arrays(self) -> "list[Array]":
+        """Those that are not empty."""
+        parts = []
+        for piece in self.pieces:
+            if (box := piece.box or Box.whole(self.shape)).size:
+                alone = copy.copy(piece)
+                alone.box = None
+                parts.append(Array(self.dtype, box.shape, (alone,), self.kind))
+        return parts
 
     def read_into(self, offset: int, out: memoryview) -> None:
         """Read bytes of the whole array, however it is cut into pieces."""
@@ -154,6 +162,14 @@ class LivePiece(Piece):
     dtype: DType
     shape: Shape
     memory: memoryview | None
+
+    @property
+    def is_on_device(self) -> bool:
+        return False
+
+    def start_fingerprint(self) -> Callable[[], bytes]:
+        """For a piece on a device: start to hash its bytes there. Call the result to wait for the hash."""
+        raise NotImplementedError
 
     def get(self, index: Index, out: NDArray) -> None:
         np.copyto(out, self.view()[index])

@@ -11,6 +11,7 @@ import numpy as np
 from statekeep.errors import UnsupportedValueError, printable
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.origin import Origin
+from statekeep.snapshot.ranks import Described, Ranks
 from statekeep.snapshot.values import class_name, is_key, is_plain, untagged
 
 MAX_DEPTH = 100
@@ -68,6 +69,10 @@ class Snapshot:
     step: int | None = None
     """Its number, if it is a step of a run."""
     origin: Origin = dataclasses.field(default_factory=Origin)
+    ranks: Ranks | None = None
+    """If it was saved by several."""
+    describe: Callable[[str], Described] | None = None
+    """For a state that several ranks are about to save: what the entry of this name is to the program."""
     check: Callable[[], None] = lambda: None
     """Tests a checksum that covers the whole file, for a format that has no finer ones."""
     resources: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
@@ -106,15 +111,35 @@ def leaves(tree: Node) -> dict[str, Node]:
 # the caller's arrays alive until the cycle collector runs.
 
 
-def _add_leaves(branch: Branch, prefix: str, found: dict[str, Node]) -> None:
+def _add_leaves(branch: Branch, prefix: str, found: dict[str, Node], closed: str = "") -> None:
     for key, node in branch.items.items():
         name = prefix + (key if type(key) is str else key_name(key))
-        if type(node) is Branch and node.items:
-            _add_leaves(node, name + "/", found)
+        if type(node) is Branch and node.items and node.kind != closed:
+            _add_leaves(node, name + "/", found, closed)
         elif name in found:
             raise UnsupportedValueError(f"Two entries have the name {printable(name)}. Rename one of them.")
         else:
             found[name] = node
+
+
+def shared_leaves(tree: Node) -> dict[str, Node]:
+    """As `leaves`, except that a per-rank branch counts as one leaf."""
+    found: dict[str, Node] = {}
+    if type(tree) is not Branch or tree.kind == "ranks":
+        return {"": tree}
+    _add_leaves(tree, "", found, closed="ranks")
+    return found
+
+
+def replaced(tree: Node, nodes: Mapping[str, Node], name: str | None = None) -> Node:
+    """The tree with these nodes in place of the entries or branches of their names."""
+    if (name or "") in nodes and (name is not None or type(tree) is not Branch or tree.kind == "ranks"):
+        return nodes[name or ""]
+    if type(tree) is not Branch or not nodes:
+        return tree
+    prefix = prefix_of(name)
+    items = {key: replaced(child, nodes, prefix + key_name(key)) for key, child in tree.items.items()}
+    return Branch(tree.kind, items, tree.attrs)
 
 
 def branches(tree: Node, name: str | None = None) -> Iterator[tuple[str | None, Branch]]:

@@ -158,6 +158,15 @@ class Model(TrainingObject):
     def weights(self) -> list[Any]:
         return list(self._module.parameters())
 
+    def synchronised_weights(self) -> list[tuple[Any, int]]:
+        return [
+            (weight, wrapper.process_group.size())
+            for wrapper in self._module.modules()
+            if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel)
+            for name, weight in wrapper.module.named_parameters()
+            if name not in wrapper.parameters_to_ignore
+        ]
+
     def named_tensors(self) -> dict[str, Any]:
         tensors = (*self._module.named_parameters(), *self._module.named_buffers())
         return {without_wrappers(name): tensor for name, tensor in tensors}

@@ -16,7 +16,7 @@ from statekeep.snapshot.tree import Node
 def fingerprints_of(tree: Node) -> dict[str, int]:
     """A hash of each entry, by name, which is the same in any process. Of an array it covers this process's pieces."""
     leaves = trees.leaves(tree)
-    parts = {leaf: _held_parts(leaf) for leaf in leaves.values() if type(leaf) is Array}
+    parts = {leaf: leaf.pieces_as_arrays() for leaf in leaves.values() if type(leaf) is Array}
     hashes = iter(content_hashes(part for held in parts.values() for part in held))
     by_array = {
         array: xxh3_64_intdigest(b"".join([_label(array), *(next(hashes) for _ in held)]))
@@ -37,9 +37,3 @@ def _text_of(dtype: DType) -> str:
 def _hash_of_plain(leaf: Node) -> int:
     """What cannot be saved has the hash 0. A save will say so, if it is still there."""
     return 0 if isinstance(leaf, Exception) else xxh3_64_intdigest(msgspec.json.encode(tree_json.encode(leaf, id)))
-
-
-def _held_parts(array: Array) -> list[Array]:
-    if len(array.pieces) == 1:
-        return [array.local_part()]
-    return [Array(array.dtype, array.shape, (piece,)).local_part() for piece in array.pieces]

@@ -41,7 +41,7 @@ def freeze(value: object, most_bytes: float = math.inf) -> bytes | None:
     except UnsupportedValueError:
         return None
     arrays = list(dict.fromkeys(leaf for leaf in leaves if type(leaf) is Array))
-    if any(type(leaf) is Refused for leaf in leaves) or any(array.shard for array in arrays):
+    if any(type(leaf) is Refused for leaf in leaves) or any(array.boxes is not None for array in arrays):
         return None
     if sum(array.nbytes for array in arrays) > most_bytes:
         return None

@@ -1,23 +1,23 @@
-"""Which of a state's arrays are its weights: a mark that changes when they do, and a copy of them."""
+"""Which of a state's arrays are its weights, and a mark that changes when they do."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+from xxhash import xxh3_64_intdigest
 
+from statekeep.adapters import containers
 from statekeep.adapters import table as adapters
 from statekeep.adapters.base import LiveBranch, Refused, Role
-from statekeep.adapters.samples import sample_hash, spread_hash
-from statekeep.adapters.training import TrainingObject, with_what_they_hold
+from statekeep.adapters.samples import spread_hash
+from statekeep.adapters.training import with_what_they_hold
 from statekeep.adapters.views import View
+from statekeep.distributed import fingerprints
 from statekeep.errors import CheckpointError
-from statekeep.objects.capture import Walked
 from statekeep.run.state.parts import Parts, Path, name_of
-from statekeep.snapshot import transfer
 from statekeep.snapshot import tree as trees
-from statekeep.snapshot.arrays import Array, NumpyPiece
+from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import Branch, Node
 from statekeep.snapshot.values import IMMUTABLE
@@ -27,43 +27,33 @@ _DEEPEST = 32
 
 
 class WeightsMark(NamedTuple):
+    """The **main** weights are the models' parameters, or else the array of floats that was largest on entering."""
+
     sample: int
-    is_certain: bool
-    """False if the state has no model, so that the array of floats that was largest on entering stands for them."""
-    of_all: int
-    """A sample of all that may be weights. If it is the same, they surely are."""
+    """Of the main weights. It is cheap, and can miss a change."""
+    main: int | None = None
+    of_all: int | None = None
+    """Hashes of every byte of the main weights, and of all that may be weights. None if they were not taken."""
+
+    def has_main_weights_of(self, other: "WeightsMark") -> bool:
+        return self.sample == other.sample and (self.main == other.main or None in (self.main, other.main))
 
 
-class WeightsCopy:
-    """A model's tensors are known by the objects themselves, since only a save may ask a model for their names."""
+class Found(NamedTuple):
+    """All that may be weights."""
 
-    def __init__(self, tensors: list[Any], loose: dict[Path, Any]) -> None:
-        jobs: list[tuple[Array, NumpyPiece]] = []
+    of_models: list[Any]
+    held: list[Any]
+    """The arrays of floats in the attributes of objects that only a save may ask for their state."""
+    named: dict[Path, Any]
+    """The other arrays of floats."""
 
-        def copy(array: Array) -> Array:
-            own = array.local_part()
-            piece = NumpyPiece(np.empty(own.shape, own.dtype))
-            jobs.append((own, piece))
-            return Array(array.dtype, array.shape, (NumpyPiece(piece.view(), array.shard),), array.kind)
+    def arrays(self) -> list[Array]:
+        return arrays_of([*self.of_models, *self.held, *self.named.values()])
 
-        self._tensors = [(tensor, trees.map_arrays(_node_of(tensor), copy)) for tensor in tensors]
-        self._loose = {name_of(path): trees.map_arrays(_node_of(array), copy) for path, array in loose.items()}
-        transfer.fill(jobs)
-
-    def differs_from(self, loose: Callable[[], dict[Path, Any]]) -> bool:
-        """Only a model's tensors count, if there are any. A lone number, such as the best loss so far, never does."""
-        if self._tensors:
-            return any(_differing(_node_of(tensor), copy) for tensor, copy in self._tensors)
-        pairs = ((_node_of(array), self._loose.get(name_of(path))) for path, array in loose().items())
-        return any(array.nbytes > array.dtype.itemsize for node, copy in pairs for array, _ in _differing(node, copy))
-
-    def earlier_arrays(self, walked: Walked, snapshot_tree: Branch) -> dict[str, Array]:
-        """By name, the copies of those of the snapshot's arrays that have changed since."""
-        leaves, nodes = trees.leaves(snapshot_tree), _nodes_by_identity(walked)
-        pairs = [(nodes.get(_identity(tensor)), copy) for tensor, copy in self._tensors]
-        pairs += [(leaves.get(name), copy) for name, copy in self._loose.items()]
-        names = trees.arrays(snapshot_tree)
-        return {names[now]: then for node, copy in pairs for now, then in _differing(node, copy) if now in names}
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for array in self.arrays() for part in array.local_parts())
 
 
 class Weights:
@@ -73,40 +63,43 @@ class Weights:
         self._parts, self._name_filter = parts, name_filter
         self._has_other_ranks = has_other_ranks
         """If so, an object's `state_dict` may wait for them."""
-        found = parts.all()
-        floats = {} if _parameters(found) else self._arrays_of_floats(found, opens_objects=True)
+        floats = {} if _parameters(parts.all()) else self._arrays_of_floats(parts.all(), [])
         self._largest_array = max(floats, key=lambda path: floats[path].nbytes, default=())
 
-    def mark(self) -> WeightsMark:
-        parts = self._parts.all()
-        if parameters := _parameters(parts):
-            sample = spread_hash(parameters, waits_for_devices=True)
-            return WeightsMark(sample, is_certain=True, of_all=sample)
-        floats = self._arrays_of_floats(parts, opens_objects=True)
-        sample = sample_hash(floats.get(self._largest_array), waits_for_devices=True)
-        return WeightsMark(sample, is_certain=False, of_all=spread_hash([*floats.values()], waits_for_devices=True))
-
-    def plan_copy(self) -> tuple[int, Callable[[], WeightsCopy]]:
-        """The size of a copy, and what makes it."""
-        parts = self._parts.all()
-        tensors = [
+    def find(self) -> Found:
+        parts, closed = self._parts.all(), list[Any]()
+        of_models = [
             tensor
             for path, model in self._parts.training_objects().items()
             if not isinstance(parts[path], View)
             for name, tensor in model.named_tensors().items()
             if not self._name_filter.excludes(name_of((*path, name)))
         ]
-        tensors = _distinct([*tensors, *(tensor for found in _reached(parts) for tensor in found.trained_tensors())])
-        loose = self._arrays_of_floats(parts, opens_objects=not tensors)
-        nodes = Branch("list", dict(enumerate(map(_node_of, [*tensors, *loose.values()]))))
-        nbytes = sum(array.local_part().nbytes for array in trees.arrays(nodes))
-        return nbytes, lambda: WeightsCopy(tensors, loose)
+        reached = filter(None, map(adapters.as_training_object, _stateful(parts)))
+        of_models = _distinct([*of_models, *(tensor for found in reached for tensor in found.trained_tensors())])
+        named = self._arrays_of_floats(parts, closed)
+        holders = (each for each in with_what_they_hold(closed) if not adapters.as_training_object(each))
+        attributes = {(number,): getattr(each, "__dict__", None) for number, each in enumerate(holders)}
+        return Found(of_models, list(self._arrays_of_floats(attributes, None).values()), named)
 
-    def differ_from(self, copy: WeightsCopy) -> bool:
-        return copy.differs_from(lambda: self._arrays_of_floats(self._parts.all(), opens_objects=True))
+    def mark(self, found: Found | None = None) -> WeightsMark:
+        """With `found`, every byte is hashed."""
+        parts = self._parts.all()
+        if not (main := _parameters(parts)):
+            path = self._largest_array
+            on_the_way = {key: part for key, part in parts.items() if key == path[: len(key)]}
+            main = [self._arrays_of_floats(on_the_way, []).get(path)]
+        sample = spread_hash(main, waits_for_devices=True)
+        if found is None:
+            return WeightsMark(sample)
+        is_main = set(map(id, main)) if found.of_models else {id(found.named.get(self._largest_array))}
+        every = (*found.of_models, *found.held, *found.named.values())
+        first, rest = (arrays_of(each for each in every if (id(each) in is_main) == side) for side in (True, False))
+        hashes = fingerprints.of_boxes([*first, *rest], ())
+        return WeightsMark(sample, _hash([hashes[array] for array in first]), _hash(list(hashes.values())))
 
-    def _arrays_of_floats(self, parts: dict[Path, Any], *, opens_objects: bool) -> dict[Path, Any]:
-        """Also those inside a part, such as a list or Flax's `TrainState`."""
+    def _arrays_of_floats(self, parts: Mapping[Path, Any], closed: list[Any] | None) -> dict[Path, Any]:
+        """Also those inside a part. `closed` gathers the stateful objects that are not opened; with None, none is."""
         found = {}
         for path, value in parts.items():
             if type(value) in IMMUTABLE:
@@ -114,67 +107,58 @@ class Weights:
             if (array_type := adapters.array_type(value)) is not None:
                 if not array_type.has_parts(value) and _is_float_dtype(value.dtype) and hasattr(value, "nbytes"):
                     found[path] = value
-            elif len(path) < _DEEPEST and (live := self._open(value, opens_objects=opens_objects)):
-                inner = {(*path, key): item for key, item in live.items.items()}
-                found |= self._arrays_of_floats(inner, opens_objects=opens_objects)
+            elif len(path) < _DEEPEST and (live := self._open(value, closed)):
+                found |= self._arrays_of_floats({(*path, key): item for key, item in live.items.items()}, closed)
         return found
 
-    def _open(self, value: Any, *, opens_objects: bool) -> LiveBranch | None:
-        is_loader = hasattr(value, "__iter__")  # In the middle of an item, it must not be asked for its state.
-        if hasattr(value, "state_dict"):
-            if not opens_objects or self._has_other_ranks or is_loader:
-                return None
-        elif isinstance(value, Sized) and len(value) > _MOST_ITEMS:
+    def _open(self, value: Any, closed: list[Any] | None) -> LiveBranch | None:
+        if isinstance(value, Sequence | Mapping) and len(value) > _MOST_ITEMS:
             return None
+        if closed is None:
+            return containers.as_branch(value) if isinstance(value, list | tuple | dict) else None
+        if hasattr(value, "state_dict"):
+            if hasattr(value, "__iter__"):  # In the middle of an item, a loader must not be asked for its state.
+                return None
+            if self._has_other_ranks or any(map(adapters.as_training_object, with_what_they_hold([value]))):
+                closed.append(value)
+                return None
         with contextlib.suppress(Refused, CheckpointError):  # The save says so.
             live = adapters.as_branch(value)
             return live if live and live.role is not Role.PER_RANK and not live.differs_by_rank else None
         return None
 
 
-def _parameters(parts: dict[Path, Any]) -> list[Any]:
-    reached = _reached(parts)
-    of_models = (weight for found in reached for weight in found.weights())
-    return _distinct([*of_models, *(weight for found in reached for weight in found.updated_weights())])
-
-
-def _reached(parts: dict[Path, Any]) -> list[TrainingObject]:
-    """The models and optimizers in the state, and those that its other objects hold."""
-    objects = with_what_they_hold([value for value in parts.values() if hasattr(type(value), "state_dict")])
-    return [found for value in objects if (found := adapters.as_training_object(value))]
-
-
-def _distinct(values: Iterable[Any]) -> list[Any]:
-    return list({id(value): value for value in values}.values())
-
-
-@functools.lru_cache(maxsize=256)
-def _is_float_dtype(dtype: object) -> bool:
-    return "float" in str(dtype)
-
-
-def _node_of(array: Any) -> Node:
+def node_of(array: Any) -> Node:
     """None for one that has no values."""
     with contextlib.suppress(Refused):
         return array_type.capture_node(array) if (array_type := adapters.array_type(array)) else None
     return None
 
 
-def _identity(value: Any) -> object:
-    return array_type.identity(value) if (array_type := adapters.array_type(value)) else None
+def arrays_of(values: Iterable[Any]) -> list[Array]:
+    """A sparse or quantized tensor has several."""
+    return list(trees.arrays(Branch("list", dict(enumerate(map(node_of, values))))))
 
 
-def _nodes_by_identity(walked: Walked) -> dict[object, Node]:
-    return {
-        identity: node
-        for branch, live in walked.live.items()
-        for value, node in zip(live.items.values(), branch.items.values(), strict=True)
-        if type(node) in (Array, Branch) and (identity := _identity(value)) is not None
-    }
+def _parameters(parts: dict[Path, Any]) -> list[Any]:
+    """Those of the models and optimizers in the state, and of any that its other objects hold."""
+    reached = list(filter(None, map(adapters.as_training_object, _stateful(parts))))
+    of_models = (weight for found in reached for weight in found.weights())
+    return _distinct([*of_models, *(weight for found in reached for weight in found.updated_weights())])
 
 
-def _differing(now: Node, then: Node) -> list[tuple[Array, Array]]:
-    """A sparse or quantized tensor has several arrays."""
-    earlier = trees.leaves(then)
-    pairs = ((array, earlier.get(name)) for array, name in trees.arrays(now).items())
-    return [(a, b) for a, b in pairs if type(b) is Array and not transfer.same_bytes(a.local_part(), b.local_part())]
+def _stateful(parts: dict[Path, Any]) -> list[Any]:
+    return with_what_they_hold([value for value in parts.values() if hasattr(type(value), "state_dict")])
+
+
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    return list({id(value): value for value in values}.values())
+
+
+def _hash(numbers: list[list[int]]) -> int:
+    return xxh3_64_intdigest(str(numbers).encode())
+
+
+@functools.lru_cache(maxsize=256)
+def _is_float_dtype(dtype: object) -> bool:
+    return "float" in str(dtype)

@@ -1,0 +1,108 @@
+"""Join the ranks' reports into the manifest. Rank 0 does this."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import numpy as np
+
+from statekeep.distributed import optimizers
+from statekeep.distributed.assignment import Assignment
+from statekeep.distributed.holdings import Holdings
+from statekeep.distributed.messages import NOT_WRITTEN, Report
+from statekeep.distributed.part import encoded_value
+from statekeep.native import manifest
+from statekeep.native.manifest import FolderManifest, Manifest, PieceRecord, RanksRecord, StepRecord
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.ranks import Role
+from statekeep.snapshot.tree import Branch, Node
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    holdings: Holdings
+    assignment: Assignment
+    optimizers: Mapping[str, optimizers.Joined]
+    ranks_by_values: list[list[int]]
+    """Those with the same plain values, if there are several such. The first of each sends them."""
+
+    def manifest(self, reports: Sequence[Report], save: str, step: StepRecord | None) -> FolderManifest:
+        union = self.holdings.union
+        first_files = np.cumsum([0, *(len(report.files) for report in reports[:-1])])
+        cells = np.frombuffer(b"".join(report.file_of_shared for report in reports), np.int16)
+        layouts, layout_numbers, ranks = self.assignment.layouts(cells, first_files)
+        layout_of = dict(zip(union.arrays, layout_numbers, strict=True))
+        nodes: dict[str, Node] = {
+            name: Branch("ranks", {}, branch.attrs) for name, branch in union.contents.per_rank.items()
+        }
+        for report, first_file in zip(reports, first_files.tolist(), strict=True):
+            layout_of |= _add_per_rank_state(report, first_file, nodes, layouts)
+        tree = trees.replaced(union.snapshot.tree, nodes)
+        if self.optimizers:
+            branches = dict(trees.branches(tree))
+            joined = {name: each.filled_in(branches[name]) for name, each in self.optimizers.items()}
+            tree = trees.replaced(tree, joined)
+
+        fields, names = manifest.describe(dataclasses.replace(union.snapshot, tree=tree))
+        if ranks.differing:
+            places = {array: place for place, array in enumerate(names)}
+            for record in ranks.differing:
+                record.array = places[union.arrays[record.array]]
+        if any(record.role is not Role.BUFFER for record in ranks.differing):
+            fields |= {"version": manifest.WITH_FEATURES, "features": [manifest.DIFFERING_REPLICAS]}
+        self._note_values(reports, ranks)
+        self._note_entries(tree, ranks)
+        return FolderManifest(
+            **fields,
+            save=save,
+            files=[file for report in reports for file in report.files],
+            layouts=layouts,
+            layout_of=[layout_of[array] for array in names],
+            ranks=ranks if len(reports) > 1 else None,
+            run=step,
+        )
+
+    def _note_values(self, reports: Sequence[Report], record: RanksRecord) -> None:
+        union, in_objects = self.holdings.union, set()
+        if not self.ranks_by_values:
+            return
+        in_union = {name: encoded_value(value) for name, value in union.contents.values.items()}
+        parents = {name.rpartition("/")[0] for name in union.names}
+        with_arrays = {name[:at] for name in parents for at, char in enumerate(name + "/") if char == "/"}
+        record.values = []
+        for ranks in self.ranks_by_values:
+            report, own = reports[ranks[0]], {}
+            names = union.outlines[self.holdings.outline_of[ranks[0]]].contents.values
+            for name, value, is_in_object in zip(names, report.values, report.in_objects, strict=True):
+                is_filled_by_others = type(names[name]) is Branch and name not in in_union
+                if in_union.get(name) != value and not is_filled_by_others:
+                    own[name] = msgspec.Raw(value)
+                    if is_in_object or name in with_arrays or type(union.contents.leaves.get(name)) is Array:
+                        in_objects.add(name)
+            if own:
+                record.values.append((ranks, own))
+        record.in_objects = sorted(in_objects)
+
+    def _note_entries(self, tree: Node, record: RanksRecord) -> None:
+        if len(outlines := self.holdings.union.outlines) == 1:
+            return
+        places = {name: place for place, name in enumerate(trees.shared_leaves(tree))}
+        record.entries = []
+        for outline in outlines:
+            held = np.sort(np.array([places[name] for name in outline.contents.leaves if name in places], np.int64))
+            starts, stops = held[np.diff(held, prepend=-2) > 1], held[np.diff(held, append=len(places) + 1) > 1] + 1
+            record.entries.append((outline.ranks, list(zip(starts.tolist(), stops.tolist(), strict=True))))
+
+
+def _add_per_rank_state(
+    report: Report, first_file: int, branches: Mapping[str, Node], layouts: list[list[PieceRecord]]
+) -> dict[Array, int]:
+    """Returns its arrays' layouts. Each is whole in one file, so those in the same file share one."""
+    contents = msgspec.json.decode(report.per_rank_manifest, type=Manifest)
+    arrays = manifest.arrays_of(contents, "", lambda *_: ())
+    for name, branch in manifest.with_arrays(contents, "", arrays).tree.items.items():
+        branches[name].items.update(branch.items)
+    numbers = {file: len(layouts) + at for at, file in enumerate(dict.fromkeys(report.file_of_per_rank))}
+    layouts += [[] if file == NOT_WRITTEN else [PieceRecord(first_file + file)] for file in numbers]
+    return {array: numbers[file] for array, file in zip(arrays, report.file_of_per_rank, strict=True)}

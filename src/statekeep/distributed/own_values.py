@@ -1,0 +1,87 @@
+"""Give each rank its own values where the ranks' differed, or say that it gets another's."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+
+from statekeep.distributed.group import Group
+from statekeep.errors import MismatchError, listing, warn
+from statekeep.snapshot import tree as trees
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.boxes import Box
+from statekeep.snapshot.ranks import OwnCopy, Role
+from statekeep.snapshot.tree import Snapshot
+
+_WAYS_OUT = (
+    "Restore on the ranks and the layout that saved it, or leave these out with exclude. To move between layouts, save "
+    "each under a name of its own, or as a DTensor or a statekeep.Shard. statekeep.convert writes a file with rank 0's."
+)
+
+
+class OwnValues:
+    def __init__(self, stored: Snapshot, group: Group, *, loose_values_too: bool) -> None:
+        """Without the flag, plain values that are in no stateful object come from rank 0, as `restore` promises."""
+        self._stored, ranks = stored, stored.ranks
+        self._is_same_size = ranks is not None and ranks.count == group.size
+        self._copies: dict[Array, OwnCopy] = {}
+        self._values: Mapping[str, object] = {}
+        if ranks is not None and self._is_same_size:
+            found = ((array, each.of_rank(group.rank)) for array, each in ranks.differing.items())
+            self._copies = {array: copy for array, copy in found if copy is not None}
+            values = ranks.values_of(group.rank).items()
+            self._values = {name: value for name, value in values if loose_values_too or name in ranks.in_objects}
+
+    def applied(self, *, only_whole: bool = False, has_branch: Callable[[str], bool] = lambda _: False) -> Snapshot:
+        """`has_branch` asks the target. A rank that had None in the place of a stage may have been given that stage."""
+        values = {name: value for name, value in self._values.items() if value is not None or not has_branch(name)}
+        copies = {array: copy.array for array, copy in self._copies.items() if copy.boxes is None or not only_whole}
+        tree = trees.replaced(self._stored.tree, values)
+        tree = trees.map_arrays(tree, lambda array: copies.get(array, array)) if copies else tree
+        return dataclasses.replace(self._stored, tree=tree)
+
+    def check(self, snapshot: Snapshot, restored: Collection[str], sharded: Mapping[str, tuple[Box, ...]]) -> list[str]:
+        """Raise if a rank would train on another's values. Returns any warning, which follows the checkpoint's name.
+
+        `sharded` has the boxes that the target holds of those arrays that it does not hold whole.
+        """
+        if (ranks := self._stored.ranks) is None or not (ranks.differing or ranks.in_objects):
+            return []
+        leaves, boxes_of = trees.leaves(snapshot.tree), {copy.array: copy.boxes for copy in self._copies.values()}
+        refused, borrowed = [], []
+        for name in restored:
+            leaf, boxes = leaves.get(name), frozenset(sharded[name]) if name in sharded else None
+            if type(leaf) is not Array:
+                if not self._is_same_size and snapshot.origin.earlier_name(name) in ranks.in_objects:
+                    borrowed.append(name)
+            elif leaf in boxes_of and boxes_of[leaf] != boxes:
+                refused.append(name)
+            elif leaf in ranks.differing and boxes != frozenset():
+                role = ranks.differing[leaf].role
+                if role in (Role.PARAMETER, Role.SLOT):
+                    refused.append(name)
+                elif role is not Role.BUFFER:
+                    borrowed.append(name)
+        if refused:
+            raise MismatchError(
+                f"{snapshot.source} was saved by {ranks.count} ranks that had different values for these, and the "
+                f"target is laid out otherwise:\n{_rows(refused)}\n{_WAYS_OUT}"
+            )
+        return [_of_rank_0(ranks.count, borrowed)] if borrowed else []
+
+
+def warn_of_rank_0s_values(snapshot: Snapshot) -> None:
+    """For a reader that takes the tree as it is."""
+    if (ranks := snapshot.ranks) is not None and ranks.differing:
+        found = ((ranks.differing.get(array), name) for array, name in trees.arrays(snapshot.tree).items())
+        if names := [name for differing, name in found if differing and differing.role is not Role.BUFFER]:
+            warn(f"{snapshot.source} {_of_rank_0(ranks.count, names)}")
+
+
+def _of_rank_0(count: int, names: list[str]) -> str:
+    return (
+        f"was saved by {count} ranks that had different values for these. What you get is that of rank 0, or of the "
+        f"lowest rank that had the entry:\n{_rows(names)}\nOn {count} ranks, with a group, each gets its own."
+    )
+
+
+def _rows(names: list[str]) -> str:
+    return listing([(name, "") for name in names])
