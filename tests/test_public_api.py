@@ -19,7 +19,7 @@ SIGNATURES = {
     "decryption_key=None, group=None",
     "open": "source, *, decryption_key=None",
     "convert": "source, dest, *, format=None, root=None, include=None, exclude=None, rename=None, dtype=None, "
-    "compression=False, shard_size=None, overwrite=False, decryption_key=None",
+    "compression=False, shard_size=None, overwrite=False, decryption_key=None, group=None",
     "verify": "source, *, decryption_key=None",
     "diff": "a, b, *, rtol=0, atol=0, decryption_key=None",
     "average": "sources, dest, *, weights=None, root=None, overwrite=False, decryption_key=None",
@@ -27,6 +27,7 @@ SIGNATURES = {
     "resumable": "loader",
     "trainable": "model",
     "PerRank": "value",
+    "Shard": "value, *, shape, start=None, flat_start=None",
     "Keep": "*, last=None, best=None, metric=None, mode='min', every=None",
     "Run": "folder, state=None, *, every=None, keep=None, resume='latest', name='step_{step:08d}', background=True, "
     "signals=(<Signals.SIGTERM: 15>,), exclude=None, compression=False, link_unchanged=False, group=None, "
@@ -46,6 +47,7 @@ MEMBERS = {
     "Run": "batches best checkpoints epochs finish follow latest report resumed save step steps stop wait",
     "Step": "epoch has_nan metrics nbytes path step time",
     "Resumable": "load_state_dict sampler set_epoch state_dict",
+    "Shard": "dtype flat_start nbytes shape start value",
     "Checkpoint": "close values",
     "ArrayInfo": "dtype nbytes shape",
     "RestoreReport": "cast mismatched missing on_meta restored unexpected",

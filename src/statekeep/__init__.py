@@ -1,6 +1,7 @@
 """Save and restore machine-learning training state: durably, verified, at the speed of the disk."""
 
 from statekeep.adapters.registered import PerRank, register
+from statekeep.adapters.shard import Shard
 from statekeep.api.average import average
 from statekeep.api.convert import convert
 from statekeep.api.diff import Change, Diff, diff
@@ -39,6 +40,7 @@ __all__ = [
     "RestoreReport",
     "Resumable",
     "Run",
+    "Shard",
     "Step",
     "UnsupportedValueError",
     "Verification",

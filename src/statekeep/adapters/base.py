@@ -48,6 +48,8 @@ class ArrayType(abc.ABC):
 
     is_decided_by_class = False
     """Whether every instance of the value's class is such an array, so that the table may remember the class."""
+    needs_group_to_restore = True
+    """If not, a process may read its shards of such an array without the others."""
 
     def identity(self, value: Any) -> Hashable:
         """Equal for two arrays that are tied: one memory, seen in one way."""
@@ -83,6 +85,10 @@ class ArrayType(abc.ABC):
     def is_on_host(self, value: Any) -> bool:
         """Whether its values can be read without waiting for a device."""
         return True
+
+    def is_sharded_across_processes(self, value: Any) -> bool:
+        """Only for a framework whose processes a run does not join by default. Every process gets the same answer."""
+        return False
 
     def traits(self, value: Any) -> str:
         """What the array has that a new one with its values would lack, such as a device. Empty if nothing."""
@@ -214,6 +220,8 @@ class LiveBranch:
     """Gives the branch to match in this one's place, where the items depend on the file. It is given the name too."""
     for_save: Callable[[Sequence[Any]], "LiveBranch"] | None = None
     """Gives the branch to save in this one's place, where the items depend on the state's stateful objects."""
+    alone: Callable[[], "LiveBranch"] | None = None
+    """For an object that is spread over ranks: gives the branch to save where no other rank adds its part."""
     names_on_meta: Callable[[], list[str]] | None = None
     """The names, within a model, of the arrays that have no memory behind them."""
     backup: Backup | None = None

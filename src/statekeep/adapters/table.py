@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from statekeep.adapters import containers, converted, grain, loaders, numpy, protocols, python, registered, views
+from statekeep.adapters import containers, converted, grain, loaders, numpy, protocols, python, registered, shard, views
 from statekeep.adapters.base import Adapter, ArrayType, LiveBranch
 from statekeep.adapters.generators import GlobalGenerator
 from statekeep.adapters.gradients import Gradients
@@ -44,7 +44,7 @@ def _accelerate() -> Adapter:
 
 
 def _jax() -> Adapter:
-    from statekeep.adapters.jax import JaxAdapter
+    from statekeep.adapters.jax.adapter import JaxAdapter
 
     return JaxAdapter()
 
@@ -53,6 +53,7 @@ def _jax() -> Adapter:
 ADAPTERS = (
     Row(registered.RegisteredAdapter),
     Row(views.ViewAdapter),
+    Row(lambda: shard.ShardAdapter(array_type)),
     Row(numpy.NumpyAdapter, "numpy"),
     Row(_accelerate, module="accelerate.accelerator"),
     Row(_torch, "torch", has_devices=True, unwrap_names=wrappers.unwrap_names),

@@ -10,6 +10,7 @@ from statekeep.adapters import table as adapters
 from statekeep.adapters.base import WRAPPED_KEY, ArrayType, Attrs, LiveBranch, Refused, Role
 from statekeep.adapters.table import NOT_PLAIN
 from statekeep.errors import UnsupportedValueError
+from statekeep.objects import marks
 from statekeep.runtime.collector import gc_paused
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
@@ -35,6 +36,7 @@ def walk(state: object, name_filter: NameFilter, rank: int | None = None) -> Wal
     with gc_paused():
         tree = walker.visit(state, None)
         walker.record_parameter_names()
+        marks.cut_slots(tree, walker.live)
     return Walked(state, tree, walker.live)
 
 
@@ -128,6 +130,7 @@ class _Walk:
         return branch
 
     def _as_saved(self, live: LiveBranch) -> LiveBranch:
+        live = live.alone() if live.alone and (self._rank is None or self._is_in_per_rank_state) else live
         return live if live.for_save is None else live.for_save(stateful_objects(self._state))
 
     def _per_rank(self, value: object, name: str | None, attrs: Attrs | None) -> Node:

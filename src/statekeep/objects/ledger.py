@@ -6,7 +6,8 @@ from typing import Any
 
 from statekeep.adapters import table as adapters
 from statekeep.adapters.base import ReadTarget
-from statekeep.objects import coercion
+from statekeep.adapters.shard import Shard
+from statekeep.objects import coercion, marks
 from statekeep.objects.build import Builder
 from statekeep.objects.leeway import Leeway
 from statekeep.objects.undo import Undo
@@ -81,6 +82,8 @@ class Ledger:
         self.findings.wanted.add(name)
         self.findings.arrays[name] = value
         self._first_names.setdefault(identity, (name, value))
+        if isinstance(value, Shard):  # An optimizer knows the array by its mark's name.
+            self._first_names[marks.identity_of(value)] = self._first_names[identity]
 
     def may_reshape(self, name: str | None) -> bool:
         return name in self.leeway.names

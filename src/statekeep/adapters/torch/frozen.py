@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from statekeep.adapters.shard import unmarked
 from statekeep.adapters.torch import private, tensors
 from statekeep.adapters.torch.modules import ModelState
 
@@ -42,7 +43,8 @@ class Weight(NamedTuple):
     def whole(self) -> list[Any]:
         """The entries' values, the same on any number of ranks. If it is sharded, every rank must call this."""
         with torch.no_grad():
-            return [value.full_tensor() if tensors.is_distributed(value) else value for value in self.entries.values()]
+            values = map(unmarked, self.entries.values())
+            return [value.full_tensor() if tensors.is_distributed(value) else value for value in values]
 
 
 def weights_of(module: torch.nn.Module, state: ModelState) -> dict[str, Weight]:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from statekeep.adapters.base import MatchContext
+from statekeep.adapters.shard import Shard
 from statekeep.adapters.torch import composite_parts, private, rehearsal, tensors, wrappers
 from statekeep.adapters.torch.module_names import Names, dotted
 from statekeep.snapshot import composites
@@ -209,7 +210,12 @@ class Planner:
             )
 
     def _can_rehearse(self, path: str) -> bool:
-        return rehearsal.is_possible(self._names.modules[path])
+        has_shards = any(name.startswith(dotted(path)) for name in self._shards)
+        return not has_shards and rehearsal.is_possible(self._names.modules[path])
+
+    @functools.cached_property
+    def _shards(self) -> list[str]:
+        return [name for name, item in self._items.items() if isinstance(item, Shard)]
 
     def _rehearse(self, path: str, names: list[str], given: list[str], *, is_migration: bool) -> rehearsal.Outcome:
         host, key_of = self._names.modules[path], self._names.key

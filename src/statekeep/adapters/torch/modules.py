@@ -12,7 +12,7 @@ import torch
 from statekeep.adapters import containers
 from statekeep.adapters.base import Attrs, Items, LiveBranch, MatchContext, Role
 from statekeep.adapters.registered import PerRank
-from statekeep.adapters.torch import bnb, load_hooks, private, tensors
+from statekeep.adapters.torch import bnb, load_hooks, marked, placeholders, private, tensors
 from statekeep.adapters.torch.adalora import values as adalora
 from statekeep.adapters.torch.backup import ModuleBackup
 from statekeep.adapters.torch.metrics import values as metrics
@@ -122,7 +122,8 @@ class ModelState:
             if name not in left_out
         )
         private.set_module_versions(state, self._versions(stored_attrs.get("_metadata", {}), plan))
-        self._module.load_state_dict(state, **{} if plan.is_strict else {"strict": False})
+        with marked.taking_shards(self._module, state):
+            self._module.load_state_dict(state, **{} if plan.is_strict else {"strict": False})
         for layer in self._quantized:
             if layer.weight in items:
                 layer.take_scales(entries)
@@ -194,7 +195,9 @@ def _state_dict(module: torch.nn.Module) -> dict[str, Any]:
     """With the parameters themselves and not detached views, since those on `meta` are filled by swapping them."""
     takes_keep_vars = {"keep_vars", "kwargs"} & set(inspect.signature(module.state_dict).parameters)
     with torch.no_grad():
-        return module.state_dict(keep_vars=True) if takes_keep_vars else module.state_dict()
+        return (
+            module.state_dict(keep_vars=True) if takes_keep_vars else placeholders.put_back(module.state_dict(), module)
+        )
 
 
 def _names_on_meta(module: torch.nn.Module) -> list[str]:

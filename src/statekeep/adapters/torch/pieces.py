@@ -1,8 +1,12 @@
 """Read and write a tensor's bytes: in place in host memory, or through a buffer for any other tensor."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
+from statekeep.adapters.placements import Divisible
+from statekeep.adapters.torch import hashing
 from statekeep.runtime import buffers
 from statekeep.snapshot.arrays import LivePiece
 from statekeep.snapshot.boxes import Box, Index
@@ -11,7 +15,7 @@ from statekeep.snapshot.dtypes import DType, NDArray
 _pinned: list[torch.Tensor] = []
 
 
-class HostPiece(LivePiece):
+class HostPiece(Divisible):
     """Reaches the memory by its address: `Tensor.numpy` would make the storage unresizable for good."""
 
     __slots__ = ("_tensor",)
@@ -21,6 +25,9 @@ class HostPiece(LivePiece):
         self.shape = tuple(tensor.shape)
         self.memory = buffers.at_address(tensor.data_ptr(), tensor.nbytes) if tensor.is_contiguous() else None
 
+    def part(self, index: Index, box: Box) -> LivePiece:
+        return HostPiece(self._tensor.detach()[index].view(box.shape), self.dtype, box)
+
     def view(self) -> NDArray:
         strides = [stride * self.dtype.itemsize for stride in self._tensor.stride()]
         extent = sum((n - 1) * stride for n, stride in zip(self.shape, strides, strict=True))
@@ -28,7 +35,7 @@ class HostPiece(LivePiece):
         return np.ndarray(self.shape, self.dtype, buffer, 0, strides)
 
 
-class RelayedPiece(LivePiece):
+class RelayedPiece(Divisible):
     """A tensor that only PyTorch can read: one on a device, or with a pending conjugation or negation."""
 
     __slots__ = ("_tensor",)
@@ -38,6 +45,16 @@ class RelayedPiece(LivePiece):
         self.shape, self.memory = tuple(tensor.shape), None
         if tensor.is_cuda:
             torch.cuda.synchronize(tensor.device)  # Our threads do not use the stream that computes it.
+
+    @property
+    def is_on_device(self) -> bool:
+        return not self._tensor.is_cpu
+
+    def start_fingerprint(self) -> Callable[[], bytes]:
+        return hashing.start(self._tensor)
+
+    def part(self, index: Index, box: Box) -> LivePiece:
+        return RelayedPiece(self._tensor[index].view(box.shape), self.dtype, box)
 
     def _relay(self, index: Index, host: NDArray, *, to_host: bool) -> None:
         part = self._tensor[index]

@@ -77,6 +77,11 @@ def local_shape_and_offset(shape: Any, mesh: Any, placements: Any) -> tuple[Any,
     return compute_local_shape_and_global_offset(shape, mesh, placements)
 
 
+def split_factor(placement: Any) -> int:
+    """A strided shard first cuts its axis into this many stretches, and takes a part of each. Any other has one."""
+    return int(getattr(placement, "split_factor", 1))
+
+
 def scaler_record(scaler: Any) -> Any:
     """Where a `GradScaler` notes what it does to each optimizer, until `update` starts a new record."""
     if not scaler.is_enabled():
@@ -151,12 +156,25 @@ def store_of(group: Any) -> Any:
     return _get_process_group_store(group)
 
 
-def device_for_collectives(group: Any) -> Any:
-    """Where a small tensor must be for this group's collectives."""
-    with PYTORCH.needed_for("A Run on several ranks"):
-        from torch.distributed.distributed_c10d import _get_object_coll_device
+def gloo_group(store: Any, prefix: str, rank: int, size: int, timeout: Any) -> Any:
+    """A group that PyTorch does not list. `new_group` needs a call from every process of the job, in one order."""
+    import torch.distributed
 
-    return _get_object_coll_device(group)
+    dist: Any = torch.distributed
+    if not dist.is_gloo_available():
+        raise RuntimeError("this PyTorch was built without gloo")
+    with PYTORCH.needed_for("A Run on several ranks"):
+        return dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, timeout)
+
+
+def start_maximum(gloo: Any, tensor: Any, timeout: Any) -> Any:
+    """An all-reduce on a group from `gloo_group`. Returns its `Work`."""
+    with PYTORCH.needed_for("A Run on several ranks"):
+        from torch.distributed.distributed_c10d import AllreduceOptions, ReduceOp
+
+    options: Any = AllreduceOptions()
+    options.reduceOp, options.timeout = ReduceOp.MAX, timeout
+    return gloo.allreduce([tensor], options)
 
 
 def empty_wrapper(cls: Any, shape: Any, strides: Any, dtype: Any, device: Any) -> Any:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from statekeep.adapters import placements
 from statekeep.adapters.base import ArrayType, ReadTarget, Refused
-from statekeep.adapters.torch import private
+from statekeep.adapters.torch import meshes, placeholders, private
 from statekeep.adapters.torch.pieces import HostPiece, RelayedPiece
 from statekeep.adapters.versions import PYTORCH
 from statekeep.runtime import buffers
@@ -49,29 +50,21 @@ def local(tensor: Any) -> torch.Tensor:
     return private.local_shard(tensor) if is_distributed(tensor) else tensor  # type: ignore[no-any-return]
 
 
-def _local_box(tensor: Any) -> Box | None:
+def _shard_pieces(tensor: Any) -> list[LivePiece]:
     if any(placement.is_partial() for placement in tensor.placements):
         raise Refused("is a DTensor with a pending reduction. Redistribute it first")
-    box = _box_in_mesh(tensor.shape, tensor.device_mesh, tuple(tensor.placements))
-    if box.size != local(tensor).numel():
-        raise Refused(f"is a DTensor whose local shape {tuple(local(tensor).shape)} does not fit its placements")
-    return None if box.shape == tensor.shape else box
+    held = meshes.held(tensor.shape, tensor.device_mesh, tuple(tensor.placements))
+    own = local(tensor)
+    if held.shape != own.shape and (own.numel() or 0 not in held.shape):
+        raise Refused(f"is a DTensor whose local shape {tuple(own.shape)} does not fit its placements")
+    if isinstance(held, Box):
+        return [_piece(own, None if held.shape == tensor.shape else held)]
+    return placements.of_runs(_piece(own), held.runs)
 
 
-@functools.lru_cache(maxsize=256)
-def _box_in_mesh(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Box:
-    if mesh.get_coordinate() is None:
-        raise Refused("is a DTensor on a mesh that this rank is not in")
-    size, start = private.local_shape_and_offset(shape, mesh, placements)
-    return Box(tuple(map(int, start)), tuple(map(int, size)))
-
-
-def _piece(tensor: torch.Tensor) -> LivePiece:
-    box = None
+def _piece(tensor: torch.Tensor, box: Box | None = None) -> LivePiece:
     if type(tensor) not in ORDINARY:
-        if is_distributed(tensor):
-            box, tensor = _local_box(tensor), local(tensor)
-        elif torch.nn.parameter.is_lazy(tensor):
+        if torch.nn.parameter.is_lazy(tensor):
             raise Refused("is a lazy parameter with no shape yet. Run the model once first")
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Refused(f"is a {type(tensor).__name__}, which keeps its data its own way. Convert it first")
@@ -97,8 +90,13 @@ class DenseTensor(ArrayType):
         return id(value)
 
     def capture(self, value: torch.Tensor) -> Array:
+        if type(value) not in ORDINARY and is_distributed(value):
+            pieces = _shard_pieces(value)
+            return Array(pieces[0].dtype, tuple(value.shape), pieces, "torch")
         piece = _piece(value)
-        return Array(piece.dtype, piece.shape if piece.box is None else tuple(value.shape), (piece,), "torch")
+        if 0 in piece.shape:
+            placeholders.refuse(value)
+        return Array(piece.dtype, piece.shape, (piece,), "torch")
 
     def fills_in_place(self, value: torch.Tensor) -> bool:
         return True  # One on `meta` keeps its identity too.
@@ -121,6 +119,7 @@ class DenseTensor(ArrayType):
         return torch.nn.Parameter(moved, needs_grad) if "parameter" in words else moved.requires_grad_(needs_grad)
 
     def target(self, value: torch.Tensor, *, copy: bool) -> ReadTarget:
+        placeholders.check_target(value)
         if not copy and not value.is_meta:
             return _target(value, None, replaces=False)
         new = _empty_like(value)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from statekeep.adapters.shard import Shard
 from statekeep.adapters.torch.optimizer import kinds, live, pairing
 from statekeep.adapters.torch.optimizer.classes import Classes
 from statekeep.adapters.torch.optimizer.objects import holds_an_object
@@ -24,6 +25,10 @@ class Parameter(NamedTuple):
     """The one that it will have after the restore. None if any is right."""
     form: Form | None = None
     """That of the file's array of this name."""
+    mark: Shard[Any] | None = None
+    """If the tensor is a part of a larger one, which `shape` is that of."""
+    is_others: bool = False
+    """Whether only other ranks keep slots for it."""
 
 
 class Fit:

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from statekeep.adapters import shard
 from statekeep.adapters.base import WRAPPED_KEY, MatchContext
-from statekeep.adapters.torch.optimizer import hooks, kinds, live, parts
+from statekeep.adapters.shard import Shard
+from statekeep.adapters.torch.optimizer import hooks, kinds, live, parts, record
 from statekeep.adapters.torch.optimizer.classes import Classes
 from statekeep.adapters.torch.optimizer.fit import Fit, Parameter
 from statekeep.adapters.torch.optimizer.layout import Layout
@@ -88,7 +90,7 @@ class OptimizerMatch:
     def _take_stored_groups(self, branch: Branch) -> None:
         """Plan to give the optimizer the file's groups, if the target has all their parameters."""
         names = optimizer_groups(branch) or []
-        parameters = [self._context.array_named(name) for group in names for name in group]
+        parameters = [shard.unmarked(self._context.array_named(name)) for group in names for name in group]
         if () in self._own_parts and parameters and all(parameter is not None for parameter in parameters):
             positions, old = itertools.count(), self._own_parts[()].state
             own_keys = (key for group in old["param_groups"] for key in group["params"])
@@ -128,14 +130,31 @@ class OptimizerMatch:
         return list(map(self._parameter, self._tensors))
 
     def _parameter(self, tensor: torch.Tensor) -> Parameter:
-        context, name = self._context, self._context.name_of(tensor)
+        name = self._context.name_of(tensor)
+        mark = self._mark_of(tensor, name)
+        parameter = self._whole_parameter(tensor, name, mark.shape if mark else live.shape_of(tensor))
+        return parameter._replace(mark=mark, is_others=self._is_others(tensor, mark))
+
+    def _mark_of(self, tensor: torch.Tensor, name: str | None) -> Shard[Any] | None:
+        found = self._context.array_named(name)
+        return found if isinstance(found, Shard) and not self._is_stored_as_it_is else None
+
+    def _is_others(self, tensor: torch.Tensor, mark: Shard[Any] | None) -> bool:
+        return mark is not None and shard.is_all_elsewhere(mark)
+
+    @functools.cached_property
+    def _is_stored_as_it_is(self) -> bool:
+        return record.is_of_local_parts(self._branch, self._tensors)
+
+    def _whole_parameter(self, tensor: torch.Tensor, name: str | None, shape: tuple[int, ...] | None) -> Parameter:
+        context = self._context
         saved = self._stored.leaves.get(name) if name else None
         if name is not None and context.may_reshape(name):
             return Parameter(tensor, name, None)
         if name is None or type(saved) is not Array:
-            return Parameter(tensor, name, live.shape_of(tensor))
+            return Parameter(tensor, name, shape)
         # A lazy module, or one with a load hook, takes the file's shape.
-        shape = saved.shape if context.is_restored(name) else live.shape_of(tensor)
+        shape = saved.shape if context.is_restored(name) else shape
         return Parameter(tensor, name, shape, Form(dtypes.name_of(saved.dtype), saved.shape))
 
     def _is_reordered(self, fits: dict[Path, Fit]) -> bool:

@@ -1,6 +1,6 @@
 """What a file notes of an optimizer, beside its state dict. `torch.save` and early releases note nothing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,8 @@ from statekeep.adapters.torch import instances
 from statekeep.adapters.torch.optimizer import kinds, live
 from statekeep.adapters.torch.optimizer.classes import Classes
 from statekeep.adapters.torch.optimizer.objects import is_data
-from statekeep.snapshot.tree import KINDS, key_name, prefix_of
+from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.tree import KINDS, Branch, key_name, leaves, prefix_of
 
 _DEEPEST = 10
 
@@ -56,6 +57,19 @@ def attrs_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         for parameter in live.parameters_of(optimizer)
     ]
     return {"optimizer": kinds.class_of(optimizer), "settings": kinds.settings_of(optimizer), "forms": forms}
+
+
+def is_of_local_parts(stored: Branch | None, parameters: Sequence[torch.Tensor]) -> bool:
+    """Whether a rank saved the optimizer for just these tensors, and not for larger ones that they are parts of."""
+    if stored is None:
+        return False
+    shapes = list(map(live.shape_of, parameters))
+    if "forms" in stored.attrs:
+        return [form and form.shape for form in Record(stored.attrs).forms(len(shapes))] == shapes
+    found = ((name.split("/"), node) for name, node in leaves(stored).items() if type(node) is Array and node.shape)
+    slots = {(path[1], node.shape) for path, node in found if len(path) > 1 and path[0] == "state"}
+    count = sum(len(keys) for name, keys in leaves(stored).items() if name.endswith("/params") and type(keys) is list)
+    return count == len(shapes) and slots <= {(str(at), shape) for at, shape in enumerate(shapes)}
 
 
 def odd_slots(optimizer: torch.optim.Optimizer, state: dict[Any, Any], classes: Classes) -> dict[str, Any]:

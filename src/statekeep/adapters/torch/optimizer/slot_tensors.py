@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from statekeep.adapters.base import MatchContext, ReadTarget
+from statekeep.adapters.shard import Shard, as_part
 from statekeep.adapters.torch import tensors
 from statekeep.adapters.torch.composite_parts import is_composite
 from statekeep.adapters.torch.optimizer.kinds import PARAMETER_SHAPED
@@ -22,6 +23,8 @@ class Owner(NamedTuple):
     """Whether its floating-point slots are to be read in its dtype."""
     through_an_object: bool = False
     """Whether they are the attributes of an object, which `load_state_dict` neither casts nor moves."""
+    mark: Shard[Any] | None = None
+    """If the parameter is a part of a larger one."""
 
 
 NO_OWNER = Owner(None)
@@ -49,7 +52,10 @@ class TensorReader:
         device = _device_of(old, parameter if owner.through_an_object and node.shape else None)
         strides = self._record.strides(name) or (node.pieces[0].stored_strides if len(node.pieces) == 1 else None)
         lies_as_parameter = _fits(parameter, node) and (key in PARAMETER_SHAPED or tensors.is_distributed(parameter))
-        if strides and len(strides) == len(node.shape) and not lies_as_parameter and not tensors.is_distributed(old):
+        if parameter is not None and owner.mark and node.shape == owner.mark.shape:
+            part = Array(node.dtype, tuple(parameter.shape), ())
+            target = as_part(self._target(part, dtype, old, parameter, device), owner.mark)
+        elif strides and len(strides) == len(node.shape) and not lies_as_parameter and not tensors.is_distributed(old):
             target = _new_in_order(node, dtype, strides, device)
         else:
             target = self._target(node, dtype, old, parameter, device)

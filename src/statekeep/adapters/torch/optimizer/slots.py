@@ -78,7 +78,7 @@ class SlotReader:
             self._context.mark_used(name)
         else:
             own = instances.attributes_of(old) if type(old) is cls else {}
-            items = self.plan_items(name, own, Owner(owner.parameter, through_an_object=True))
+            items = self.plan_items(name, own, Owner(owner.parameter, through_an_object=True, mark=owner.mark))
             self._objects[identity] = functools.cache(lambda: instances.make(cls, values_of(items)))
         return self._objects[identity]
 

@@ -73,14 +73,15 @@ class StandardPart:
             context.note_missing(f"{fit.slots_name} of {parameter.name or position}")
             return
         name, old = fit.name_of_slots(pair), fit.own["state"].get(key)
-        if position in fit.other_shapes:
-            if parameter.name is None or not context.stored.is_excluded(parameter.name):
+        if (is_misfit := position in fit.other_shapes) or parameter.is_others:
+            if is_misfit and (parameter.name is None or not context.stored.is_excluded(parameter.name)):
                 context.note_mismatch(*fit.other_shapes[position])
             context.mark_used(name)
             if old:
                 self._other_state[key] = slots.constant(old)
             return
-        owner = Owner(parameter.tensor, not self._has_own_loader and not _keeps_its_dtype(parameter, pair))
+        casts_slots = not self._has_own_loader and not _keeps_its_dtype(parameter, pair)
+        owner = Owner(parameter.tensor, casts_slots, mark=parameter.mark)
         if name in context.stored.leaves and not isinstance(old, dict):  # Some keep a bare tensor for a parameter.
             self._other_state[key] = self._reader.plan(name, context.stored[name], old, owner)
         elif planned := self._reader.plan_items(name, old, owner):

@@ -1,0 +1,58 @@
+"""Which elements of a `DTensor` this rank holds. Nothing here talks to another rank."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from statekeep.adapters.base import Refused
+from statekeep.adapters.placements import Runs
+from statekeep.adapters.torch import private
+from statekeep.snapshot.boxes import Box, Shape
+
+
+class Interleaved(NamedTuple):
+    """What a strided shard holds, unless that is one box."""
+
+    shape: Shape
+    runs: list[Runs]
+
+
+@functools.lru_cache(maxsize=256)
+def held(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Box | Interleaved:
+    if (coordinate := mesh.get_coordinate()) is None:
+        raise Refused("is a DTensor on a mesh that this rank is not in")
+    if all(private.split_factor(placement) == 1 for placement in placements):
+        size, start = private.local_shape_and_offset(shape, mesh, placements)
+        return Box(tuple(map(int, start)), tuple(map(int, size)))
+    runs: list[Runs] = [[(0, extent)] for extent in shape]
+    for placement, count, index in zip(placements, mesh.shape, coordinate, strict=True):
+        if not placement.is_replicate():
+            factor, before = private.split_factor(placement), runs[placement.dim]
+            stretches = (_chunk(before, factor, number) for number in range(factor))
+            runs[placement.dim] = _joined([run for stretch in stretches for run in _chunk(stretch, count, index)])
+    local = tuple(sum(n for _, n in axis) for axis in runs)
+    if all(len(axis) == 1 for axis in runs):
+        return Box(tuple(axis[0][0] for axis in runs), local)
+    return Interleaved(local, runs)
+
+
+def _chunk(runs: Runs, count: int, index: int) -> Runs:
+    """As `torch.chunk` cuts: every chunk is as long as the first, until the elements run out."""
+    length = -(-sum(n for _, n in runs) // count)
+    low, found = length * index, []
+    for start, n in runs:
+        if (first := max(low, 0)) < (end := min(low + length, n)):
+            found.append((start + first, end - first))
+        low -= n
+    return found
+
+
+def _joined(runs: Runs) -> Runs:
+    joined: list[tuple[int, int]] = []
+    for start, n in runs:
+        if joined and sum(joined[-1]) == start:
+            joined[-1] = joined[-1][0], joined[-1][1] + n
+        else:
+            joined.append((start, n))
+    return joined
