@@ -94,3 +94,30 @@ def test_nnx_modules_and_optimizers_are_filled_in_place(path):
     train(**saved)
     train(**target)
     assert_equal(nnx.state(target["model"]), nnx.state(saved["model"]))
+
+
+@pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="This JAX has no set_mesh")
+def test_a_template_from_under_set_mesh_gets_that_meshs_devices(path):
+    sk.save({"w": np.arange(8, dtype="f4")}, path)
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        made = sk.load(path, like=jax.eval_shape(lambda: {"w": jnp.zeros(8, out_sharding=P("x"))}))["w"]
+        pending = jax.jit(lambda w: jnp.dot(w, w, out_sharding=P(unreduced={"x"})))(made)
+    assert (made.sharding, made.tolist()) == (jax.NamedSharding(mesh, P("x")), list(range(8)))
+    with pytest.raises(sk.UnsupportedValueError, match="loss is a JAX array with a pending reduction"):
+        sk.save({"loss": pending}, path)
+
+
+def test_narrowing_warns_only_if_it_changes_values(path):
+    sk.save({"exact": np.arange(3), "large": np.array([1 << 40])}, path)
+    assert sk.load(path, into="jax", include="exact")["exact"].tolist() == [0, 1, 2]
+    with pytest.warns(sk.CheckpointWarning, match="narrowed a int64"):
+        sk.load(path, into="jax")
+
+
+def test_one_process_is_a_group_too(tmp_path):
+    sk.save({"w": jnp.arange(3)}, tmp_path / "saved", group="jax")
+    sk.convert(tmp_path / "saved", tmp_path / "copy.npz", group="jax")
+    assert np.load(tmp_path / "copy.npz")["w"].tolist() == [0, 1, 2]
+    with pytest.raises(TypeError, match="""or "jax", not 'JAX'"""):
+        sk.load(tmp_path / "saved", group="JAX")

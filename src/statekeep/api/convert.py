@@ -7,7 +7,8 @@ import numpy as np
 
 from statekeep.api import options
 from statekeep.api.background import queue_for
-from statekeep.api.reading import Selection
+from statekeep.api.export import export_together
+from statekeep.api.reading import Selection, read_with
 from statekeep.api.save import check_free, save_folder, wants_folder
 from statekeep.distributed.group import Group
 from statekeep.distributed.own_values import warn_of_rank_0s_values
@@ -16,6 +17,7 @@ from statekeep.formats import writing
 from statekeep.formats.base import Format
 from statekeep.formats.common import saved_types
 from statekeep.formats.opening import open_snapshot
+from statekeep.formats.safetensors.sharded import Export
 from statekeep.native.destination import Destination
 from statekeep.native.manifest import with_inexact_types_noted
 from statekeep.snapshot import composites, dtypes
@@ -42,6 +44,7 @@ def convert(
     shard_size: int | str | None = None,
     overwrite: bool = False,
     decryption_key: bytes | str | None = None,
+    group: object = None,
 ) -> None:
     """Copy a checkpoint from any format to any writable one, a block at a time, with the metadata that fits.
 
@@ -60,12 +63,16 @@ def convert(
         shard_size: Write sharded safetensors of this size, in bytes or as text such as `"5GB"`.
         overwrite: Whether an existing checkpoint at `dest` may be replaced.
         decryption_key: The key of an encrypted source.
+        group: A torch process group, an mpi4py communicator or `"jax"`. Every rank in it must make this call, with the
+            same arguments. The ranks share out the files that `shard_size` gives. Anything else is written by rank 0,
+            while the others wait.
 
     Raises:
         CorruptCheckpointError: The source is damaged.
         FormatError: The source cannot be read, or the format cannot be written.
         MismatchError: The source has nothing under `root`, or `rename` gives two entries one name.
         UnsupportedValueError: The new format cannot hold an entry. Nothing was written.
+        CheckpointError: Another rank failed or did not arrive, or the ranks do not share `dest`.
         FileNotFoundError: There is no checkpoint at `source`.
         FileExistsError: `dest` exists, and `overwrite` is False.
         ValueError: An argument is not valid.
@@ -77,7 +84,19 @@ def convert(
     """
     target = Destination(locate(dest), overwrite, False, compression, options.byte_count(shard_size))
     selection = Selection(root, NameFilter(include, exclude), rename)
-    convert_selection(locate(source), target, format, selection, dtype, options.key_bytes(decryption_key))
+    place, key, ranks = locate(source), options.key_bytes(decryption_key), Group.of(group)
+    if not ranks.is_local and any("{rank}" in str(each) for each in (place, target.place)):
+        raise ValueError("convert does not fill in {rank}. For a file each, put the rank in the name, with no group.")
+
+    def convert_alone() -> None:
+        convert_selection(place, target, format, selection, dtype, key)
+
+    if ranks.size == 1:
+        convert_alone()
+    elif target.shard_size is None:
+        ranks.on_leader("convert the checkpoint", convert_alone)
+    else:
+        _convert_together(ranks, place, target, format, selection, dtype, key)
 
 
 class Written(NamedTuple):
@@ -97,15 +116,40 @@ def convert_selection(
     wait_for_saves(source, dest.place)
     check_free(dest)
     with open_snapshot(source, key=key) as stored:
-        stored.check()
-        snapshot = selection.of(saved_types.applied(stored))
-        selection.name_filter.warn_of_unused()
-        warn_of_rank_0s_values(snapshot)
-        if wanted is not None:
-            parts = composites.parts(snapshot.tree)
-            tree = trees.map_arrays(snapshot.tree, lambda array: array if array in parts else _cast(array, wanted))
-            snapshot = dataclasses.replace(snapshot, tree=tree)
-        return write_stored(snapshot, row, dest)
+        return write_stored(_converted(stored, selection, wanted), row, dest)
+
+
+def _convert_together(
+    group: Group,
+    source: Place,
+    dest: Destination,
+    format: str | None,
+    selection: Selection,
+    dtype: object,
+    key: bytes | None,
+) -> None:
+    with group.together("plan the export"):
+        row = writing.choose_format(dest, format)
+        wanted = None if dtype is None else _float_dtype(dtype)
+        wait_for_saves(source, dest.place)
+
+    def plan(stored: Snapshot) -> Export:
+        snapshot = _for_format(_converted(stored, selection, wanted), row)
+        return Export(writing.storable(row, snapshot, dest), dest)
+
+    read_with(source, group, lambda stored: export_together(group, lambda: plan(stored)), key=key)
+
+
+def _converted(stored: Snapshot, selection: Selection, dtype: dtypes.DType | None) -> Snapshot:
+    stored.check()
+    snapshot = selection.of(saved_types.applied(stored))
+    selection.name_filter.warn_of_unused()
+    warn_of_rank_0s_values(snapshot)
+    if dtype is None:
+        return snapshot
+    parts = composites.parts(snapshot.tree)
+    tree = trees.map_arrays(snapshot.tree, lambda array: array if array in parts else _cast(array, dtype))
+    return dataclasses.replace(snapshot, tree=tree)
 
 
 def _cast(array: Array, dtype: dtypes.DType) -> Array:
@@ -119,8 +163,7 @@ def wait_for_saves(*places: Place) -> None:
 
 def write_stored(snapshot: Snapshot, row: Format, dest: Destination) -> Written:
     """Write a snapshot that was read from files, with the metadata that the format can hold."""
-    snapshot = dataclasses.replace(snapshot, metadata=writing.storable_metadata(row, snapshot.metadata))
-    snapshot = with_inexact_types_noted(snapshot)
+    snapshot = _for_format(snapshot, row)
     if wants_folder(dest.place, row):
         save_folder(JointSave(Group(), dest), lambda: snapshot, background=False)
     else:
@@ -129,6 +172,11 @@ def write_stored(snapshot: Snapshot, row: Format, dest: Destination) -> Written:
     arrays = {leaf for leaf in leaves if type(leaf) is Array}
     values = sum(type(leaf) is not Array for leaf in leaves)
     return Written(row.name, len(arrays), values, sum(array.nbytes for array in arrays), snapshot.step)
+
+
+def _for_format(snapshot: Snapshot, row: Format) -> Snapshot:
+    metadata = writing.storable_metadata(row, snapshot.metadata)
+    return with_inexact_types_noted(dataclasses.replace(snapshot, metadata=metadata))
 
 
 def _float_dtype(dtype: Any) -> dtypes.DType:

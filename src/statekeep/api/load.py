@@ -44,13 +44,13 @@ def load(
         into: The framework whose arrays to make. By default it is the one that each array was saved from, or NumPy
             where the format does not say.
         like: A template. The result has its classes, dtypes, devices and sharding, and the template is not changed.
-        device: Where to put PyTorch or JAX arrays. By default they are on the CPU.
+        device: Where to put PyTorch or JAX arrays: a device, or a JAX sharding. By default they are on the CPU.
         root: The name of one subtree, which becomes the whole. It is applied first.
         include: Read only the entries whose names match this shell glob, or one of these.
         exclude: Leave out the entries whose names match this shell glob, or one of these.
         verify: Whether to check the arrays' checksums. Pass False to rescue what is left of a damaged file.
         decryption_key: The key of an encrypted file.
-        group: A torch process group or an mpi4py communicator. Every rank in it must make this call.
+        group: A torch process group, an mpi4py communicator or `"jax"`. Every rank in it must make this call.
 
     Returns:
         The state. Without `like`, your own classes come back as their fields, unless they are registered.
@@ -126,7 +126,7 @@ def restore(
             It is applied last.
         verify: Whether to check the arrays' checksums.
         decryption_key: The key of an encrypted file.
-        group: A torch process group or an mpi4py communicator. Every rank in it must make this call.
+        group: A torch process group, an mpi4py communicator or `"jax"`. Every rank in it must make this call.
 
     Returns:
         The names that were restored, and those that were not.

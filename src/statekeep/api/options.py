@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from statekeep.adapters import table as adapters
 from statekeep.distributed.group import Group
 from statekeep.errors import UnsupportedValueError, printable
 from statekeep.objects.capture import capture
+from statekeep.objects.ledger import Findings
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.selection import NameFilter
@@ -72,12 +74,21 @@ def refuse_shards(snapshot: Snapshot) -> Snapshot:
     """Without a group, this process must hold every array whole."""
     for name, leaf in trees.leaves(snapshot.tree).items():
         if type(leaf) is Array and leaf.boxes is not None:
-            raise sharded_error(name)
+            raise _sharded_error(name, leaf.kind)
     return snapshot
 
 
-def sharded_error(name: str) -> UnsupportedValueError:
+def refuse_sharded_targets(findings: Findings) -> None:
+    """For a restore without a group."""
+    for name in reversed(findings.sharded):
+        array_type = adapters.array_type(findings.arrays.get(name))
+        if array_type is None or array_type.needs_group_to_restore:
+            raise _sharded_error(name)
+
+
+def _sharded_error(name: str, kind: str | None = None) -> UnsupportedValueError:
+    group = '"jax"' if kind == "jax" else "torch.distributed.group.WORLD"
     return UnsupportedValueError(
         f"{printable(name)} is sharded across processes, so no one of them has it whole. "
-        "Call this on every rank, with group=torch.distributed.group.WORLD and one path for all."
+        f"Call this on every rank, with group={group} and one path for all."
     )

@@ -43,8 +43,8 @@ def restore_together(group: Group, match: Callable[[], Match]) -> tuple[Any, Res
     """
     with group.together("match the checkpoint"):
         matched = match()
-        if matched.findings.sharded and group.is_local:
-            raise options.sharded_error([*matched.findings.sharded][-1])
+        if group.is_local:
+            options.refuse_sharded_targets(matched.findings)
     with group.together("read the checkpoint"):
         apply.read_arrays(matched)
     return apply.update_objects(matched), report(matched)

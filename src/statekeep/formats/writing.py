@@ -54,8 +54,8 @@ def storable_metadata(row: Format, metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_metadata(row: Format, metadata: dict[str, Any], dest: Destination) -> None:
-    storable = storable_metadata(row, metadata)
-    if lost := [key for key in metadata if key not in storable]:
+    kept = storable_metadata(row, metadata)
+    if lost := [key for key in metadata if key not in kept]:
         rule = row.metadata
         holds = "only text" if rule is str else f"only {', '.join(rule)}" if isinstance(rule, tuple) else "none"
         raise UnsupportedValueError(
@@ -67,11 +67,14 @@ def write(row: Format, snapshot: Snapshot, dest: Destination) -> None:
     """`row` is what `choose_format` gave for this destination."""
     writer = row.write_sharded if dest.shard_size else row.write
     assert writer is not None
-    storable = dataclasses.replace(
-        snapshot,
-        tree=_own_tree(snapshot.tree, dest) if row is table.DEFAULT else _exported_tree(snapshot.tree, row, dest),
-    )
-    in_order_if_needed(lambda: writer(storable, dest))
+    held = storable(row, snapshot, dest)
+    in_order_if_needed(lambda: writer(held, dest))
+
+
+def storable(row: Format, snapshot: Snapshot, dest: Destination) -> Snapshot:
+    """What the format's writer is given."""
+    tree = _own_tree(snapshot.tree, dest) if row is table.DEFAULT else _exported_tree(snapshot.tree, row, dest)
+    return dataclasses.replace(snapshot, tree=tree)
 
 
 def _own_tree(tree: Node, dest: Destination) -> Node:

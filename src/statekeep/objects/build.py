@@ -58,7 +58,7 @@ class Builder:
             node.check()
             target = (adapter.new_array(node, self._device) if adapter else None) or numpy.new_array(node)
             self._targets[node] = target
-            self.reads.append((node, target.piece))
+            self.reads += [(node, piece) for piece in target.pieces]
 
     def will_make(self, array: Array) -> bool:
         return array in self._targets

@@ -9,12 +9,11 @@ from typing import Any, Literal, TypeVar
 
 from statekeep.adapters import table as adapters
 from statekeep.api import options
-from statekeep.distributed.group import Group
-from statekeep.distributed.transports.table import default_group
 from statekeep.native import steps as stored_steps
 from statekeep.native.steps import StoredStep
 from statekeep.run import following
 from statekeep.run.entered import EnteredRun
+from statekeep.run.group_choice import choose_group
 from statekeep.run.history import check_template
 from statekeep.run.journal import Kind
 from statekeep.run.nan_alarm import OnNan, check_on_nan
@@ -49,8 +48,9 @@ class Run:
         exclude: Leave out the entries whose names match this shell glob, or one of these.
         compression: Compress the steps, losslessly.
         link_unchanged: Link arrays that have not changed since the last step, and do not write them again.
-        group: A torch process group or an mpi4py communicator, whose every rank must enter the run. By default it is
-            PyTorch's default group, if there is one. False keeps the run to this process.
+        group: A torch process group, an mpi4py communicator or `"jax"`, whose every rank must enter the run. By default
+            it is `"jax"` if a JAX array in `state` is sharded across processes, and else PyTorch's default group, if
+            there is one. False keeps the run to this process.
         writers: The ranks that may write the arrays which several ranks hold.
         timeout: How long to wait for the other ranks. The default is 600 seconds.
         on_nan: What to do when a saved array holds a NaN and began with none: `"warn"` once, `"raise"` a
@@ -148,8 +148,7 @@ class Run:
         if self._resources is not None:
             raise RuntimeError("This run has been entered already.")
         settings = self._settings
-        given = default_group() if settings.group is None else settings.group
-        group = Group.of(None if given is False else given, settings.timeout)
+        group = choose_group(self._state, settings)
         with contextlib.ExitStack() as resources:
             entered = EnteredRun(self._state, group, settings, self._observer, resources, sys._getframe(1))
             self._last_entered, self._resources = entered, resources.pop_all()

@@ -44,7 +44,7 @@ def fill(jobs: Iterable[tuple[Array, LivePiece]]) -> None:
     batch: list[tuple[Piece, memoryview]] = []
     batch_size, batch_class = BLOCK, Piece
     for array, target in jobs:
-        if not array.nbytes:
+        if not array.nbytes or (target.box is not None and not target.box.size):
             continue
         out = target.memory if target.dtype == array.dtype else None
         for piece in array.pieces_in(target.box):

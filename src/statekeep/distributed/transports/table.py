@@ -2,25 +2,28 @@
 
 from typing import Any
 
-from statekeep.distributed.transports import mpi, torch
+from statekeep.distributed.transports import jax, mpi, torch
 from statekeep.distributed.transports.base import Transport
 
 TRANSPORTS = {
     "a torch process group, such as torch.distributed.group.WORLD": torch.connect,
     "an mpi4py communicator": mpi.connect,
+    '"jax"': jax.connect,
 }
 
-_connected: dict[int, tuple[object, Transport]] = {}
+_connected: dict[int | str, tuple[object, Transport]] = {}
 """A transport counts its messages, so a group keeps the same one. The group is held so that its id is not reused."""
 
 
 def transport_for(group: object) -> Transport:
-    if id(group) not in _connected:
+    key = group if isinstance(group, str) else id(group)
+    if key not in _connected:
         transport = next(filter(None, (connect(group) for connect in TRANSPORTS.values())), None)
         if transport is None:
-            raise TypeError(f"group must be {', or '.join(TRANSPORTS)}, not a {type(group).__name__}.")
-        _connected[id(group)] = group, transport
-    return _connected[id(group)][1]
+            found = repr(group) if isinstance(group, str) else f"a {type(group).__name__}"
+            raise TypeError(f"group must be {', or '.join(TRANSPORTS)}, not {found}.")
+        _connected[key] = group, transport
+    return _connected[key][1]
 
 
 def default_group() -> Any:

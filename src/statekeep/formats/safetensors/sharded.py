@@ -62,44 +62,73 @@ def read(source: Source) -> Snapshot:
     return snapshot
 
 
-def write(snapshot: Snapshot, dest: Destination) -> None:
-    """`dest` is a folder, or the name that the file would have had unsharded."""
-    assert dest.shard_size
-    arrays, metadata = file.flatten(snapshot, dest)
+class Export:
+    """The files that a snapshot makes. Any process may write any of them, and the index comes after all."""
+
+    def __init__(self, snapshot: Snapshot, dest: Destination) -> None:
+        """`dest` is a folder, or the name that the file would have had unsharded. Nothing is touched."""
+        assert dest.shard_size
+        arrays, self.metadata = file.flatten(snapshot, dest)
+        groups = _grouped(arrays, dest.shard_size)
+        self.folder, self._stem = as_path(dest.place, "shard_size"), "model"
+        for suffix in (SUFFIX, ".safetensors"):
+            if dest.place.name.lower().endswith(suffix):
+                self.folder, self._stem = self.folder.parent, dest.place.name[: -len(suffix)]
+        self.files = {
+            f"{self._stem}-{number:05d}-of-{len(groups):05d}.safetensors": group
+            for number, group in enumerate(groups, 1)
+        }
+        """By each file's name, its arrays."""
+        self._read_only = dest.read_only
+        self._written: list[Path] = []
+
+    def check_free(self) -> None:
+        # A whole file of that name would be read in preference to the index.
+        for name in (self._stem + SUFFIX, f"{self._stem}.safetensors", *self.files):
+            if (path := self.folder / name).kind():
+                message = "Shards cannot be replaced atomically, so write to a new folder or remove the old ones"
+                raise FileExistsError(errno.EEXIST, message, str(path))
+
+    def write_file(self, name: str) -> None:
+        path = self.folder / name
+        with path.create(overwrite=not path.has_rename, read_only=self._read_only) as writer:
+            file.write_arrays(self.files[name], self.metadata, writer, path)
+        self._written.append(path)
+
+    def discard(self) -> None:
+        """Remove the files that this process wrote. Call it only if there is surely no index."""
+        for path in self._written:
+            with contextlib.suppress(OSError):
+                path.remove()
+
+    def write_index(self) -> None:
+        index = {
+            "metadata": {"total_size": sum(array.nbytes for group in self.files.values() for array in group.values())},
+            "weight_map": {name: file_name for file_name, group in self.files.items() for name in group},
+        }
+        text = msgspec.json.format(msgspec.json.encode(index)) + b"\n"
+        (self.folder / (self._stem + SUFFIX)).write_bytes(text, overwrite=False, read_only=self._read_only)
+
+
+def _grouped(arrays: dict[str, Array], shard_size: int) -> list[dict[str, Array]]:
     groups: list[dict[str, Array]] = [{}]
-    room = dest.shard_size
+    room = shard_size
     for name, array in arrays.items():
         if array.nbytes > room and groups[-1]:
             groups.append({})
-            room = dest.shard_size
+            room = shard_size
         groups[-1][name] = array
         room -= array.nbytes
+    return groups
 
-    folder, stem = as_path(dest.place, "shard_size"), "model"
-    for suffix in (SUFFIX, ".safetensors"):
-        if dest.place.name.lower().endswith(suffix):
-            folder, stem = folder.parent, dest.place.name[: -len(suffix)]
-    paths = [folder / f"{stem}-{i + 1:05d}-of-{len(groups):05d}.safetensors" for i in range(len(groups))]
-    # A whole file of that name would be read in preference to the index.
-    for path in (folder / (stem + SUFFIX), folder / f"{stem}.safetensors", *paths):
-        if path.kind():
-            message = "Shards cannot be replaced atomically, so write to a new folder or remove the old ones"
-            raise FileExistsError(errno.EEXIST, message, str(path))
 
-    index = {
-        "metadata": {"total_size": sum(array.nbytes for array in arrays.values())},
-        "weight_map": {name: path.name for path, group in zip(paths, groups, strict=True) for name in group},
-    }
-    written: list[Path] = []
+def write(snapshot: Snapshot, dest: Destination) -> None:
+    export = Export(snapshot, dest)
+    export.check_free()
     try:
-        for path, group in zip(paths, groups, strict=True):
-            with path.create(overwrite=not path.has_rename, read_only=dest.read_only) as writer:
-                file.write_arrays(group, metadata, writer, path)
-            written.append(path)
+        for name in export.files:
+            export.write_file(name)
     except BaseException:
-        for path in written:
-            with contextlib.suppress(OSError):
-                path.remove()
+        export.discard()
         raise
-    text = msgspec.json.format(msgspec.json.encode(index)) + b"\n"
-    (folder / (stem + SUFFIX)).write_bytes(text, overwrite=False, read_only=dest.read_only)
+    export.write_index()

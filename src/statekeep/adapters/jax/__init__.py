@@ -1,0 +1,1 @@
+"""JAX and Flax. Only `private` can be imported without JAX."""
