@@ -62,7 +62,7 @@ def save(
         metadata: Plain values under text keys, which `open` gives back.
         shard_size: Write sharded safetensors of this size, in bytes or as text such as `"5GB"`.
         background: Return as soon as the state has been copied, and write the copy from another thread.
-        group: A torch process group or an mpi4py communicator. Every rank in it must make this call.
+        group: A torch process group, an mpi4py communicator or `"jax"`. Every rank in it must make this call.
         writers: The ranks that may write the arrays which several ranks hold.
         timeout: How long to wait for the other ranks. The default is 600 seconds.
 
