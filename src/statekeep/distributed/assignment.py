@@ -90,7 +90,8 @@ class Assignment:
 
     def layouts(self, files: NDArray, first_files: NDArray) -> Layouts:
         """`files` has each cell's file among its rank's, and `first_files` the number of each rank's first."""
-        layout_of, layouts = np.zeros(len(self._nbytes), np.int64), {(): 0}
+        layout_of = np.zeros(len(self._nbytes), np.int64)
+        layouts: dict[tuple[PieceRecord, ...], int] = {(): 0}
         record = RanksRecord(len(first_files), [], [], [])
         for writers, cells in self._cells():
             alike, by_files = writers.alike, dict[bytes, list[int]]()

@@ -61,6 +61,7 @@ class Holdings:
                 for rank in ranks:
                     for part, box in enumerate((None,) if (held := offers[rank].cuts[cut]) is None else held):
                         holders.setdefault(box, []).append(Holder(rank, part))
+        self._covers: set[tuple[object, ...]] = set()
         for each in self.sets:
             for found_holders in each.holders.values():
                 found_holders.sort()
@@ -76,6 +77,9 @@ class Holdings:
         first = int(found.arrays[0])
         shape = self.union.arrays[first].shape
         held = [box or Box.whole(shape) for box in found.holders]
+        if (shape, *held) in self._covers:
+            return
+        self._covers.add((shape, *held))
         if not boxes.tiles(shape, held):
             raise MismatchError(
                 f"The ranks' shards of {printable(self.union.names[first])} do not make up the whole array: they have "

@@ -1,21 +1,22 @@
 """Join the ranks' reports into the manifest. Rank 0 does this."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 
 import msgspec
 import numpy as np
 
-from statekeep.distributed import optimizers
+from statekeep.distributed import optimizers, schedulers
 from statekeep.distributed.assignment import Assignment
 from statekeep.distributed.holdings import Holdings
 from statekeep.distributed.messages import NOT_WRITTEN, Report
 from statekeep.distributed.part import encoded_value
 from statekeep.native import manifest
-from statekeep.native.manifest import FolderManifest, Manifest, PieceRecord, RanksRecord, StepRecord
+from statekeep.native.manifest import FolderManifest, PieceRecord, RanksRecord, StepRecord
 from statekeep.snapshot import tree as trees
-from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.ranks import Role
+from statekeep.snapshot.selection import subtree
 from statekeep.snapshot.tree import Branch, Node
 
 
@@ -31,36 +32,36 @@ class Plan:
         union = self.holdings.union
         first_files = np.cumsum([0, *(len(report.files) for report in reports[:-1])])
         cells = np.frombuffer(b"".join(report.file_of_shared for report in reports), np.int16)
-        layouts, layout_numbers, ranks = self.assignment.layouts(cells, first_files)
-        layout_of = dict(zip(union.arrays, layout_numbers, strict=True))
-        nodes: dict[str, Node] = {
-            name: Branch("ranks", {}, branch.attrs) for name, branch in union.contents.per_rank.items()
-        }
+        layouts, layout_of, ranks = self.assignment.layouts(cells, first_files)
         for report, first_file in zip(reports, first_files.tolist(), strict=True):
-            layout_of |= _add_per_rank_state(report, first_file, nodes, layouts)
-        tree = trees.replaced(union.snapshot.tree, nodes)
-        if self.optimizers:
-            branches = dict(trees.branches(tree))
-            joined = {name: each.filled_in(branches[name]) for name, each in self.optimizers.items()}
-            tree = trees.replaced(tree, joined)
-
-        fields, names = manifest.describe(dataclasses.replace(union.snapshot, tree=tree))
-        if ranks.differing:
-            places = {array: place for place, array in enumerate(names)}
-            for record in ranks.differing:
-                record.array = places[union.arrays[record.array]]
+            layout_of += _add_per_rank_layouts(report, first_file, layouts)
+        snapshot = dataclasses.replace(union.snapshot, tree=self._tree(reports))
+        fields, _ = manifest.describe(snapshot, union.contents.shared)
+        fields["arrays"] += [array for report in reports for array in report.per_rank_arrays]
         if any(record.role is not Role.BUFFER for record in ranks.differing):
             fields |= {"version": manifest.WITH_FEATURES, "features": [manifest.DIFFERING_REPLICAS]}
         self._note_values(reports, ranks)
-        self._note_entries(tree, ranks)
+        self._note_entries(ranks)
         return FolderManifest(
             **fields,
             save=save,
             files=[file for report in reports for file in report.files],
             layouts=layouts,
-            layout_of=[layout_of[array] for array in names],
+            layout_of=layout_of,
             ranks=ranks if len(reports) > 1 else None,
             run=step,
+        )
+
+    def _tree(self, reports: Sequence[Report]) -> Node:
+        """Its shared leaves are the union's, in the same order."""
+        union = self.holdings.union
+        nodes = {name: Branch("ranks", {}, branch.attrs) for name, branch in union.contents.per_rank.items()}
+        for rank, report in enumerate(reports):
+            for name, child in report.per_rank_trees.items():
+                nodes[name].items[rank] = msgspec.Raw(child)
+        tree = trees.replaced(union.snapshot.tree, nodes)
+        return trees.replaced(
+            tree, {name: each.filled_in(subtree(tree, name)) for name, each in self.optimizers.items()}
         )
 
     def _note_values(self, reports: Sequence[Report], record: RanksRecord) -> None:
@@ -68,8 +69,7 @@ class Plan:
         if not self.ranks_by_values:
             return
         in_union = {name: encoded_value(value) for name, value in union.contents.values.items()}
-        parents = {name.rpartition("/")[0] for name in union.names}
-        with_arrays = {name[:at] for name in parents for at, char in enumerate(name + "/") if char == "/"}
+        has_arrays = functools.cache(lambda name: bool(trees.arrays(subtree(union.snapshot.tree, name))))
         record.values = []
         for ranks in self.ranks_by_values:
             report, own = reports[ranks[0]], {}
@@ -78,16 +78,16 @@ class Plan:
                 is_filled_by_others = type(names[name]) is Branch and name not in in_union
                 if in_union.get(name) != value and not is_filled_by_others:
                     own[name] = msgspec.Raw(value)
-                    if is_in_object or name in with_arrays or type(union.contents.leaves.get(name)) is Array:
+                    if is_in_object or (name not in in_union and has_arrays(name)):
                         in_objects.add(name)
             if own:
                 record.values.append((ranks, own))
         record.in_objects = sorted(in_objects)
 
-    def _note_entries(self, tree: Node, record: RanksRecord) -> None:
+    def _note_entries(self, record: RanksRecord) -> None:
         if len(outlines := self.holdings.union.outlines) == 1:
             return
-        places = {name: place for place, name in enumerate(trees.shared_leaves(tree))}
+        places = {name: place for place, name in enumerate(self.holdings.union.contents.leaves)}
         record.entries = []
         for outline in outlines:
             held = np.sort(np.array([places[name] for name in outline.contents.leaves if name in places], np.int64))
@@ -95,14 +95,8 @@ class Plan:
             record.entries.append((outline.ranks, list(zip(starts.tolist(), stops.tolist(), strict=True))))
 
 
-def _add_per_rank_state(
-    report: Report, first_file: int, branches: Mapping[str, Node], layouts: list[list[PieceRecord]]
-) -> dict[Array, int]:
-    """Returns its arrays' layouts. Each is whole in one file, so those in the same file share one."""
-    contents = msgspec.json.decode(report.per_rank_manifest, type=Manifest)
-    arrays = manifest.arrays_of(contents, "", lambda *_: ())
-    for name, branch in manifest.with_arrays(contents, "", arrays).tree.items.items():
-        branches[name].items.update(branch.items)
+def _add_per_rank_layouts(report: Report, first_file: int, layouts: list[list[PieceRecord]]) -> list[int]:
+    """Returns each array's. It is whole in one file, so those in the same file share one."""
     numbers = {file: len(layouts) + at for at, file in enumerate(dict.fromkeys(report.file_of_per_rank))}
     layouts += [[] if file == NOT_WRITTEN else [PieceRecord(first_file + file)] for file in numbers]
-    return {array: numbers[file] for array, file in zip(arrays, report.file_of_per_rank, strict=True)}
+    return [numbers[file] for file in report.file_of_per_rank]

@@ -1,5 +1,6 @@
 """Rank 0's side of planning a joint save. Nothing here sends a message or touches a file."""
 
+import itertools
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -44,7 +45,9 @@ class Leader:
         by_values = by_values if len(by_values) > 1 else []
         self.plan, speakers = Plan(holdings, assignment, self._optimizers, by_values), {ranks[0] for ranks in by_values}
         branches, save = folder_writer.large_branches(whole.snapshot, whole.contents.shared), begin_save()
-        yield [Order(save, branches, writes, rank in speakers) for rank, writes in enumerate(assignment.writes())]
+        numbers = itertools.accumulate((offer.per_rank_arrays for offer in offers), initial=len(whole.arrays))
+        orders = enumerate(zip(assignment.writes(), numbers, strict=False))
+        yield [Order(save, branches, writes, rank in speakers, number) for rank, (writes, number) in orders]
 
     def _join_optimizers(self, offers: Sequence[Offer]) -> Talk[Sequence[Offer]]:
         """Returns the offers for the trees in which each parameter has one number on all ranks."""

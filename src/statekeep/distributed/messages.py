@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from statekeep.native.manifest import FileRecord, StepRecord
+from statekeep.native.manifest import ArrayRecord, FileRecord, StepRecord
 from statekeep.snapshot.boxes import Box
 from statekeep.snapshot.ranks import Described
 
@@ -41,6 +41,7 @@ class Offer(Message):
     """The distinct sets of boxes that it holds of arrays of one shape. None is a whole array of any shape."""
     cut_of: bytes
     """For each shared array, its cut's index, as 32 bits."""
+    per_rank_arrays: int
 
 
 class Nothing(Message):
@@ -126,6 +127,8 @@ class Order(Message):
     writes: bytes
     """For each shared array, 1 if this rank writes its first box of it; then the same for the second box, and so on."""
     sends_values: bool
+    first_number: int
+    """In the manifest's table, of its per-rank arrays."""
 
 
 Reply: TypeAlias = Offer | Nothing | Optimizers | Outline | Fingerprints | Details
@@ -140,10 +143,10 @@ class Report(msgspec.Struct, array_like=True):
     files: list[FileRecord]
     file_of_shared: bytes
     """Laid out as `Order.writes`: an index into `files`, or NOT_WRITTEN, as 16 bits."""
-    per_rank_manifest: bytes
-    """A manifest of this rank's per-rank branches, by their names."""
+    per_rank_trees: dict[str, bytes]
+    """By the name of each per-rank branch, this rank's child, as the manifest is to have it."""
+    per_rank_arrays: list[ArrayRecord]
     file_of_per_rank: list[int]
-    """For each array in that manifest."""
     values: list[bytes]
     """If it was asked to send them: its shared plain values, as JSON."""
     in_objects: bytes

@@ -7,12 +7,12 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from statekeep.distributed import fingerprints, messages, optimizers
+from statekeep.distributed import fingerprints, messages, optimizers, schedulers
 from statekeep.distributed.messages import NOT_WRITTEN, Answer, Offer, Order, Reply, Report
 from statekeep.errors import UnsupportedValueError, printable
 from statekeep.native import manifest, tree_json
 from statekeep.native.folder_writer import WrittenFile
-from statekeep.native.manifest import Manifest
+from statekeep.native.manifest import ArrayRecord, Manifest
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.boxes import Box
@@ -58,9 +58,10 @@ class Part:
 
     def _take(self, snapshot: Snapshot) -> None:
         self.snapshot, self.contents = snapshot, Contents(snapshot.tree)
-        self._per_rank_arrays = trees.arrays(Branch("dict", dict(self.contents.per_rank)))
-        if "" in self.contents.per_rank:
-            self._per_rank_arrays = trees.arrays(snapshot.tree)
+        per_rank = self.contents.per_rank
+        self._per_rank_arrays = trees.arrays(
+            snapshot.tree if is_per_rank(snapshot.tree) else Branch("dict", {**per_rank})
+        )
         for array, name in self._per_rank_arrays.items():
             if array.boxes is not None:
                 raise UnsupportedValueError(f"{printable(name)} is sharded, so it needs no PerRank.")
@@ -75,7 +76,7 @@ class Part:
                 cuts[key] = len(boxes)
                 boxes.append(held)
             cut_of.append(cuts[key])
-        offer = Offer(0, 0, {}, boxes, np.array(cut_of, np.uint32).tobytes())
+        offer = Offer(0, 0, {}, boxes, np.array(cut_of, np.uint32).tobytes(), len(self._per_rank_arrays))
         if not self._is_alone:
             offer.outline_hash = self._outline_hash()
             offer.values_hash = xxh3_64_intdigest(encoded_value(Branch("list", dict(enumerate(self._values())))))
@@ -99,7 +100,8 @@ class Part:
         match answer:
             case messages.AskForOptimizers(names):
                 found = optimizers.find(self.snapshot.tree) if names else {}
-                return messages.Optimizers({name: optimizers.outline_of(found[name]) for name in names})
+                items = {name: schedulers.items_by_group(self.snapshot.tree, found, name) for name in names}
+                return messages.Optimizers({name: optimizers.outline_of(found[name], items[name]) for name in names})
             case messages.AskForOutline(is_asked):
                 return self.outline() if is_asked else messages.Nothing()
             case messages.Adjust():
@@ -130,6 +132,7 @@ class Part:
         nodes: dict[str, Node] = {
             name: optimizers.renumbered(found[name], numbers) for name, numbers in adjust.optimizers.items()
         }
+        nodes |= schedulers.renumbered(self.snapshot.tree, found, {n: at.groups for n, at in adjust.optimizers.items()})
         for name in adjust.untie:
             if type(array := leaves.get(name)) is Array:
                 nodes[name] = Array(array.dtype, array.shape, array.pieces, array.kind)
@@ -161,12 +164,16 @@ class Part:
                     if writes[number]:
                         parts[number][name] = box
         parts[0] |= {name: array for array, name in self._per_rank_arrays.items() if array.nbytes}
-        per_rank = Branch("dict", dict(self.contents.per_rank))
+        numbers = {array: number for number, array in enumerate(self._per_rank_arrays, order.first_number)}
         values = self.contents.values if order.sends_values else {}
         receipt = Receipt(
             shared=list(shared.values()),
-            per_rank=list(self._per_rank_arrays.values()),
-            per_rank_manifest=msgspec.json.encode(Manifest(**manifest.describe(Snapshot(per_rank))[0])),
+            per_rank_arrays=[manifest.record_of(*pair) for pair in self._per_rank_arrays.items()],
+            per_rank_trees={
+                name: msgspec.json.encode(tree_json.encode(child, numbers.__getitem__))
+                for name, branch in self.contents.per_rank.items()
+                for child in branch.items.values()
+            },
             values=list(map(encoded_value, values.values())),
             in_objects=bytes(self._describe(name).role is not Role.LOOSE for name in values),
             boxes=len(parts),
@@ -180,9 +187,9 @@ class Receipt:
     """All that a rank's report needs of its state, with none of the program's memory."""
 
     shared: list[str]
-    per_rank: list[str]
     """The arrays' names."""
-    per_rank_manifest: bytes
+    per_rank_arrays: list[ArrayRecord]
+    per_rank_trees: dict[str, bytes]
     values: list[bytes]
     in_objects: bytes
     boxes: int
@@ -197,8 +204,9 @@ class Receipt:
         return Report(
             files=[file.record for file in written],
             file_of_shared=np.array(shared, np.int16).tobytes(),
-            per_rank_manifest=self.per_rank_manifest,
-            file_of_per_rank=[file_of.get((0, name), NOT_WRITTEN) for name in self.per_rank],
+            per_rank_trees=self.per_rank_trees,
+            per_rank_arrays=self.per_rank_arrays,
+            file_of_per_rank=[file_of.get((0, array.name), NOT_WRITTEN) for array in self.per_rank_arrays],
             values=self.values,
             in_objects=self.in_objects,
             with_nan=with_nan,

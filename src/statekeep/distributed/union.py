@@ -12,7 +12,6 @@ from statekeep.errors import MismatchError, printable
 from statekeep.native import manifest
 from statekeep.native.manifest import Manifest
 from statekeep.snapshot import dtypes
-from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.dtypes import NDArray
 from statekeep.snapshot.tree import Branch, Node, Snapshot, key_name, prefix_of
@@ -59,10 +58,10 @@ class Union:
     """Each entry is as the lowest rank has it, except that an array or a branch goes before a plain value."""
 
     def __init__(self, outlines: Sequence[Outline]) -> None:
+        """This uses up the outlines' trees. Their `contents` stay as they are."""
         self.outlines = outlines
         tree, self.contents = outlines[0].snapshot.tree, outlines[0].contents
         if len(outlines) > 1:
-            tree = _copy(tree)
             for outline in outlines[1:]:
                 tree = _join(tree, outline.snapshot.tree, None, outline.ranks[0])
             self.contents = Contents(tree)
@@ -76,16 +75,12 @@ class Union:
         """For each outline, its arrays' places in `arrays`."""
 
 
-def _copy(node: Node) -> Node:
-    return trees.map_arrays(node, lambda array: array) if type(node) is Branch else node
-
-
 def _join(known: Node, other: Node, name: str | None, rank: int) -> Node:
     """`known` is changed in place."""
     if type(other) not in (Array, Branch):
         return known
     if type(known) not in (Array, Branch):
-        return _copy(other)
+        return other
     if type(known) is Array or type(other) is Array or is_per_rank(known) != is_per_rank(other):
         if type(known) is not type(other) or _form(known) != _form(other):
             raise MismatchError(
@@ -97,7 +92,7 @@ def _join(known: Node, other: Node, name: str | None, rank: int) -> Node:
     prefix, items = prefix_of(name), known.items
     for key, node in other.items.items():
         if (there := items.get(key, _ABSENT)) is _ABSENT:
-            items[key] = _copy(node)
+            items[key] = node
         elif (
             type(node) is not Array
             or type(there) is not Array

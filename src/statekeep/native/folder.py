@@ -1,8 +1,9 @@
 """A folder checkpoint's `manifest.json`, and the names of its files."""
 
 import re
+import zlib
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -10,22 +11,38 @@ from statekeep.errors import parsing
 from statekeep.native import manifest
 from statekeep.native.checksum import BLANK_CHECKSUM, CHECKSUM_KEY, MANIFEST_CHECKSUM, MANIFEST_KEY
 from statekeep.native.container import to_json
-from statekeep.native.manifest import FolderManifest
+from statekeep.native.manifest import FolderManifest, StepRecord
 from statekeep.storage.base import Path
 
 MANIFEST = "manifest.json"
 DATA_FILE = re.compile(r".+-(?P<save>[0-9a-f]{16})\.safetensors")
 
 _MAX_MANIFEST = 1 << 30
-_M = TypeVar("_M")
+_COMPRESSED_FROM = 32 << 20
+_M = TypeVar("_M", bound=msgspec.Struct)
 
 
 class _Envelope(msgspec.Struct):
     contents: msgspec.Raw = msgspec.field(name=MANIFEST_KEY)
 
 
+class _Compressed(msgspec.Struct, omit_defaults=True):
+    """Stands for a large manifest, which every rank must read. What a listing of steps needs is outside."""
+
+    version: int
+    save: str
+    features: list[str] = []
+    run: StepRecord | None = None
+    compressed: bytes = b""
+
+
 def encode(contents: FolderManifest, where: object) -> bytes:
-    data = bytearray(to_json({CHECKSUM_KEY: BLANK_CHECKSUM, MANIFEST_KEY: contents}, where))
+    text = to_json(contents, where)
+    if len(text) > _COMPRESSED_FROM:
+        features = [*contents.features, manifest.COMPRESSED_MANIFEST]
+        outer = _Compressed(manifest.WITH_FEATURES, contents.save, features, contents.run, zlib.compress(text, 1))
+        text = to_json(outer, where)
+    data = bytearray(to_json({CHECKSUM_KEY: BLANK_CHECKSUM, MANIFEST_KEY: msgspec.Raw(text)}, where))
     MANIFEST_CHECKSUM.insert(data)
     return bytes(data)
 
@@ -33,7 +50,11 @@ def encode(contents: FolderManifest, where: object) -> bytes:
 def decode(data: bytes, kind: type[_M], where: str) -> _M:
     MANIFEST_CHECKSUM.check(bytearray(data), where)
     with parsing(where):
-        return manifest.decode(msgspec.json.decode(data, type=_Envelope).contents, kind, where)
+        text: Any = msgspec.json.decode(data, type=_Envelope).contents
+        needs_more = not set(kind.__struct_fields__) <= set(_Compressed.__struct_fields__)
+        if needs_more and (compressed := manifest.decode(text, _Compressed, where).compressed):
+            text = zlib.decompressobj().decompress(compressed, _MAX_MANIFEST)
+        return manifest.decode(text, kind, where)
 
 
 def read_manifest(folder: Path, kind: type[_M]) -> _M:

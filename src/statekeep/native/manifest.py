@@ -21,8 +21,9 @@ VERSION = 1
 """The one that is written, unless a checkpoint has a feature that its readers would misread."""
 WITH_FEATURES = 2
 DIFFERING_REPLICAS = "differing replicas"
+COMPRESSED_MANIFEST = "compressed manifest"
 
-_FEATURES = frozenset({DIFFERING_REPLICAS})
+_FEATURES = frozenset({DIFFERING_REPLICAS, COMPRESSED_MANIFEST})
 _KINDS = frozenset({"numpy", "torch", "jax", "scalar", "bytes"})
 _INEXACT = "inexact"
 
@@ -151,24 +152,26 @@ _M = TypeVar("_M")
 
 def decode(text: Any, kind: type[_M], where: str) -> _M:
     version = msgspec.json.decode(text, type=_Versioned).version
-    if version not in (VERSION, WITH_FEATURES):
-        raise FormatError(
-            f"{where} is in statekeep format {version}, and this statekeep reads up to {WITH_FEATURES}. Upgrade it."
-        )
-    if version == WITH_FEATURES:
-        for feature in sorted(set(msgspec.json.decode(text, type=_WithFeatures).features) - _FEATURES):
-            raise FormatError(f'{where} needs "{printable(feature)}", which is new to this statekeep. Upgrade it.')
+    features = msgspec.json.decode(text, type=_WithFeatures).features if version == WITH_FEATURES else []
+    if version != VERSION and not features:
+        raise FormatError(f"{where} is in statekeep format {version}, which is new to this statekeep. Upgrade it.")
+    if unknown := sorted(set(features) - _FEATURES):
+        raise FormatError(f'{where} needs "{printable(unknown[0])}", which is new to this statekeep. Upgrade it.')
     return msgspec.json.decode(text, type=kind)
 
 
-def describe(snapshot: Snapshot) -> tuple[dict[str, Any], dict[Array, str]]:
+def record_of(array: Array, name: str) -> ArrayRecord:
+    return ArrayRecord(name, dtypes.name_of(array.dtype), array.shape, array.kind)
+
+
+def describe(snapshot: Snapshot, names: dict[Array, str] | None = None) -> tuple[dict[str, Any], dict[Array, str]]:
     """The fields of `Manifest` for a snapshot, and its arrays with their names, in the table's order."""
-    names = trees.arrays(snapshot.tree)
+    names = trees.arrays(snapshot.tree) if names is None else names
     number = {array: position for position, array in enumerate(names)}.__getitem__
     fields = {
         "version": VERSION,
         "tree": tree_json.encode(snapshot.tree, number),
-        "arrays": [ArrayRecord(name, dtypes.name_of(a.dtype), a.shape, a.kind) for a, name in names.items()],
+        "arrays": [record_of(array, name) for array, name in names.items()],
         "excluded": snapshot.excluded,
     }
     if snapshot.metadata:

@@ -8,6 +8,7 @@ import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from statekeep.errors import FormatError
@@ -32,7 +33,7 @@ def encode(node: Node, number: Callable[[Array], int]) -> Any:
         keys = [key if type(key) is str and key.isascii() else encode(key, number) for key in node.items]
         children = [encode(child, number) for child in node.items.values()]
         return (node.kind, keys, children, *([dict(node.attrs)] if node.attrs else []))
-    if node is None or kind is bool:
+    if node is None or kind is bool or kind is msgspec.Raw:  # The last has been encoded already.
         return node
     if kind is int:
         return node if abs(node) <= 1 << 53 else ("int", hex(node))

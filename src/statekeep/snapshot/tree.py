@@ -131,15 +131,22 @@ def shared_leaves(tree: Node) -> dict[str, Node]:
     return found
 
 
-def replaced(tree: Node, nodes: Mapping[str, Node], name: str | None = None) -> Node:
-    """The tree with these nodes in place of the entries or branches of their names."""
-    if (name or "") in nodes and (name is not None or type(tree) is not Branch or tree.kind == "ranks"):
-        return nodes[name or ""]
-    if type(tree) is not Branch or not nodes:
-        return tree
-    prefix = prefix_of(name)
-    items = {key: replaced(child, nodes, prefix + key_name(key)) for key, child in tree.items.items()}
-    return Branch(tree.kind, items, tree.attrs)
+def replaced(tree: Node, nodes: Mapping[str, Node]) -> Node:
+    """The tree with these nodes in place of the entries or branches of their names. It shares the other branches."""
+    if "" in nodes and (type(tree) is not Branch or tree.kind == "ranks"):
+        return nodes[""]
+    parents = {name[:at] for name in nodes for at, char in enumerate(name) if char == "/"}
+    return _replaced(tree, "", nodes, parents) if nodes and type(tree) is Branch else tree
+
+
+def _replaced(branch: Branch, prefix: str, nodes: Mapping[str, Node], parents: set[str]) -> Branch:
+    items = dict(branch.items)
+    for key, node in branch.items.items():
+        if (name := prefix + key_name(key)) in nodes:
+            items[key] = nodes[name]
+        elif name in parents and type(node) is Branch:
+            items[key] = _replaced(node, name + "/", nodes, parents)
+    return Branch(branch.kind, items, branch.attrs)
 
 
 def branches(tree: Node, name: str | None = None) -> Iterator[tuple[str | None, Branch]]:
