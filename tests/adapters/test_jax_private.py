@@ -13,11 +13,11 @@ assert private.coordination_client() is None
 address = f"127.0.0.1:{sys.argv[1]}"
 jax.distributed.initialize(address, 1, 0, cluster_detection_method="deactivate", coordinator_bind_address=address)
 store = private.KeyValueStore(private.coordination_client())
-assert store.values_in("a/1") == []
-store.put("a/1", "data", b"\\xff\\0one")
-store.put("a/10", "data", b"ten")
-assert store.values_in("a/1") == [b"\\xff\\0one"]
+assert store.get("a/1/0") is None
+store.put("a/1/0", b"\\xff\\0one")
+store.put("a/10/0", b"ten")
+assert store.get("a/1/0") == b"\\xff\\0one"
 store.remove("a/1")
-assert (store.values_in("a/1"), store.values_in("a/10")) == ([], [b"ten"])
+assert (store.get("a/1/0"), store.get("a/10/0")) == (None, b"ten")
 """
     python(code, free_port())

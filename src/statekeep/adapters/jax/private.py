@@ -26,11 +26,13 @@ class KeyValueStore:
             self._set, self._delete = client.key_value_set_bytes, client.key_value_delete
             self._list = client.key_value_dir_get_bytes
 
-    def put(self, folder: str, name: str, value: bytes) -> None:
-        self._set(f"{folder}/{name}", value, allow_overwrite=True)
+    def put(self, key: str, value: bytes) -> None:
+        self._set(f"{key}/value", value, allow_overwrite=True)
 
-    def values_in(self, folder: str) -> list[bytes]:
-        return [value for _, value in self._list(f"{folder}/")]
+    def get(self, key: str) -> bytes | None:
+        """Each key is a directory to the service, since in JAX 0.4 only a listing does not wait."""
+        return next((value for _, value in self._list(f"{key}/")), None)
 
-    def remove(self, folder: str) -> None:
-        self._delete(f"{folder}/")
+    def remove(self, prefix: str) -> None:
+        """Every key under `prefix/`."""
+        self._delete(f"{prefix}/")

@@ -9,6 +9,9 @@ from statekeep.distributed.transports.base import Transport
 
 GROUP = "jax"
 
+_PART = 2 << 20
+"""JAX 0.4 receives no value over 4 MiB."""
+
 
 def is_initialized() -> bool:
     return bool(sys.modules.get("jax")) and private.coordination_client() is not None
@@ -35,16 +38,21 @@ class JaxTransport(Transport):
 
     def send(self, channel: int, to: int, data: bytes) -> None:
         route = (channel, self.rank, to)
-        self._store.put(self._folder(route), "data", data)
+        folder, parts = self._folder(route), [data[at : at + _PART] for at in range(0, len(data) or 1, _PART)]
+        for number, part in enumerate(parts[1:], 1):
+            self._store.put(f"{folder}/{number}", part)
+        self._store.put(f"{folder}/0", len(parts).to_bytes(4, "little") + parts[0])
         self._counts[route] += 1
 
     def receive(self, channel: int, sender: int) -> bytes | None:
         route = (channel, sender, self.rank)
-        if not (found := self._store.values_in(folder := self._folder(route))):
+        folder = self._folder(route)
+        if (first := self._store.get(f"{folder}/0")) is None:
             return None
+        rest = [self._store.get(f"{folder}/{number}") for number in range(1, int.from_bytes(first[:4], "little"))]
         self._counts[route] += 1
         self._store.remove(folder)
-        return found[0]
+        return b"".join([first[4:], *filter(None, rest)])
 
     def delivered(self, channel: int, to: int) -> bool:
-        return not self._store.values_in(self._folder((channel, self.rank, to), -1))
+        return self._store.get(f"{self._folder((channel, self.rank, to), -1)}/0") is None
