@@ -3,7 +3,7 @@ BIN := .venv/bin
 FRAMEWORKS ?= mindspore chainer dragon singa opencv caffe
 BENCHMARKS := average small_tensors stall bookkeeping trainer training compression linking scale foreign ranks bucket planning
 
-.PHONY: demo test test-ecosystem lint test-frameworks framework-envs test-packaging test-oldest tools fuzz faults bench bench-all
+.PHONY: demo test test-ranks test-ecosystem lint test-frameworks framework-envs test-packaging test-oldest tools fuzz faults bench bench-all
 
 demo: .venv/demo
 	$(BIN)/python examples/demo.py
@@ -11,6 +11,10 @@ demo: .venv/demo
 # Three workers keep two cores busy, since many tests wait for a lease, a slow link or a lost rank.
 test: .venv/dev
 	$(BIN)/pytest -n 3 --dist loadgroup
+
+# Jobs of several processes. Those with MPI need `make tools`.
+test-ranks: .venv/dev
+	$(BIN)/pytest -n 2 --dist loadfile tests/distributed
 
 # The libraries that people train with: Transformers, Accelerate, PEFT and more. Some tests download distilgpt2.
 test-ecosystem: .venv/dev

@@ -12,6 +12,7 @@ from statekeep.api import options
 from statekeep.api.convert import Written, wait_for_saves, write_stored
 from statekeep.api.reading import Selection
 from statekeep.api.save import check_free
+from statekeep.distributed.own_values import warn_of_rank_0s_values
 from statekeep.errors import MismatchError, UnsupportedValueError, listing
 from statekeep.formats import writing
 from statekeep.formats.opening import open_snapshot
@@ -87,6 +88,7 @@ def write_average(
             stored = resources.enter_context(open_snapshot(place, key=key))
             stored.check()
             snapshots.append(Selection(root, NameFilter()).of(stored))
+            warn_of_rank_0s_values(snapshots[-1])
         means = _means(snapshots, shares)
         last = snapshots[-1]
         return write_stored(

@@ -11,6 +11,7 @@ import numpy as np
 
 from statekeep.api import options
 from statekeep.api.reading import Selection
+from statekeep.distributed.own_values import warn_of_rank_0s_values
 from statekeep.formats.opening import open_snapshot
 from statekeep.runtime import progress
 from statekeep.snapshot import dtypes
@@ -114,8 +115,9 @@ def diff_selection(a: Place, b: Place, selection: Selection, rtol: float, atol: 
     if not (rtol >= 0 and atol >= 0):
         raise ValueError("rtol and atol cannot be negative.")
     with open_snapshot(a, key=key) as first, open_snapshot(b, key=key) as second:
-        first.check()
-        second.check()
+        for snapshot in (first, second):
+            snapshot.check()
+            warn_of_rank_0s_values(snapshot)
         has_root = [_has_root(snapshot, selection.root) for snapshot in (first, second)]
         roots = [selection.root if found or not any(has_root) else None for found in has_root]
         old, new = _paired(selection._replace(root=roots[0]), first, selection._replace(root=roots[1]), second)

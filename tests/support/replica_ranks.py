@@ -1,0 +1,121 @@
+"""Three ranks whose states differ with nothing to mark it. Each check is a function that every rank runs."""
+
+import pathlib
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import statekeep as sk
+from support import assert_same
+
+
+class Counter:
+    def __init__(self, count):
+        self.count = count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def experts(seed):
+    """Ranks 0 and 2 have the same expert, and all have the same router."""
+    torch.manual_seed(seed)
+    router = torch.nn.Linear(2, 2)
+    torch.manual_seed(seed + 1 + RANK % 2)
+    model = torch.nn.ModuleDict({"router": router, "expert": torch.nn.Linear(2, 2), "norm": torch.nn.BatchNorm1d(2)})
+    model["norm"].running_mean += seed + RANK
+    return {"model": model, "loose": np.full(3, seed + RANK), "counter": Counter(seed + RANK), "number": seed + RANK}
+
+
+def each_rank_gets_its_own_values(folder):
+    saved, target = experts(0), experts(7)
+    sk.save(saved, folder, group=WORLD)
+    sk.restore(target, folder, group=WORLD)
+    assert_same(target["model"].state_dict(), saved["model"].state_dict())
+    assert (target["loose"].tolist(), target["counter"].count, target["number"]) == ([RANK] * 3, RANK, 0)
+    assert sk.load(folder, group=WORLD)["loose"].tolist() == [RANK] * 3
+
+    pair = dist.new_group([0, 1])
+    if RANK < 2:
+        target = experts(7)
+        with pytest.raises(sk.MismatchError, match=r"(?s)model/expert.weight.*statekeep.Shard"):
+            sk.restore(target, folder, group=pair)
+        assert target["loose"][0] == 7 + RANK
+        with pytest.warns(sk.CheckpointWarning, match=r"(?s)rank 0.*loose.*counter/count") as caught:
+            sk.restore(target, folder, group=pair, exclude="model/expert.*")
+        assert "running_mean" not in str(caught[0].message)
+        assert (target["loose"][0], target["model"]["norm"].running_mean[0]) == (0, 0)
+
+
+def only_buffers_differ(folder):
+    state = {"model": torch.nn.BatchNorm1d(2)}
+    state["model"].running_mean += RANK
+    sk.save(state, folder, group=WORLD)
+
+
+def ddp_parameters_that_differ_are_warned_of(folder):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    sk.save(model, folder, group=WORLD)
+    model.module.bias.data[0] += RANK == 2
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        sk.save(model, folder, group=WORLD)
+    texts = [str(each.message) for each in caught]
+    assert [("bias" in text, "weight" in text, "bad hardware" in text) for text in texts] == [(True, False, True)] * (
+        not RANK
+    )
+
+
+def a_run_resumes_what_grew_differently_on_each_rank(folder):
+    def launch(name, until):
+        state = {"seen": [], "total": 0.0, "head": torch.ones(2) if RANK == 1 else None, "last": 0}
+        with sk.Run(folder / name, state) as run:
+            for step in run.steps(until):
+                state["total"] += RANK
+                state["seen"] += [np.full(2, 10 * step + RANK)] * RANK
+                state["last"] = np.full(1, step) if RANK == 2 else step
+        return state
+
+    launch("broken", 2)
+    assert_same(launch("broken", 3), launch("unbroken", 3))
+
+
+def a_run_refuses_on_entering_what_its_first_save_would(folder):
+    shard = sk.Shard(np.zeros(1), shape=(4,), start=(RANK,))
+    for state, text in ({"w": np.zeros(1 + RANK)}, "w is float64"), ({"w": shard}, "shards of w do not make up"):
+        with pytest.raises(sk.MismatchError, match=text), sk.Run(folder, state):
+            raise AssertionError
+
+
+def ties_that_only_some_ranks_have_lose_nothing(folder):
+    def state(value):
+        embedding = np.full(2, value)
+        return [{"embed": embedding, "head": embedding}, {"head": np.full(2, value + 1)}, {"embed": embedding}][RANK]
+
+    sk.save(state(1), folder, group=WORLD)
+    sk.restore(target := state(5), folder, group=WORLD)
+    assert_same(target, state(1))
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    RANK, WORLD = dist.get_rank(), dist.group.WORLD
+    warnings.simplefilter("error", sk.CheckpointWarning)
+    for check in (
+        each_rank_gets_its_own_values,
+        only_buffers_differ,
+        ddp_parameters_that_differ_are_warned_of,
+        a_run_resumes_what_grew_differently_on_each_rank,
+        a_run_refuses_on_entering_what_its_first_save_would,
+        ties_that_only_some_ranks_have_lose_nothing,
+    ):
+        check(pathlib.Path(sys.argv[1], check.__name__))
+    dist.barrier()
+    dist.destroy_process_group()
