@@ -159,6 +159,7 @@ class ShardAdapter(Adapter):
 
 class _ShardType(ArrayType):
     is_decided_by_class = True
+    needs_group_to_restore = False
 
     def __init__(self, array_type: Callable[[Any], ArrayType | None]) -> None:
         self._array_type = array_type

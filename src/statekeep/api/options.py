@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from statekeep.adapters import table as adapters
+from statekeep.adapters.shard import Shard
 from statekeep.distributed.group import Group
 from statekeep.errors import UnsupportedValueError, printable
 from statekeep.objects.capture import capture
@@ -79,10 +80,11 @@ def refuse_shards(snapshot: Snapshot) -> Snapshot:
 
 
 def refuse_sharded_targets(findings: Findings) -> None:
-    """For a restore without a group."""
+    """For a restore without a group. A `Shard` needs none, nor do the slots that are cut as it is."""
+    has_marks = any(isinstance(findings.arrays.get(name), Shard) for name in findings.sharded)
     for name in reversed(findings.sharded):
         array_type = adapters.array_type(findings.arrays.get(name))
-        if array_type is None or array_type.needs_group_to_restore:
+        if array_type.needs_group_to_restore if array_type else not has_marks:
             raise _sharded_error(name)
 
 

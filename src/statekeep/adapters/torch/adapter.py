@@ -9,6 +9,7 @@ from statekeep.adapters.base import Adapter, ArrayType, Attrs, LiveBranch, ReadT
 from statekeep.adapters.gradients import Gradients
 from statekeep.adapters.loaders import Loader
 from statekeep.adapters.torch import composites, generators, gradients, loader, modules, optimizer, schedulers, tensors
+from statekeep.adapters.torch.sharded_tensors import SHARDED_TENSOR, is_sharded_tensor
 from statekeep.adapters.training import TrainingObject
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.composites import DESCRIPTION
@@ -22,7 +23,7 @@ class TorchAdapter(Adapter):
         if not isinstance(value, torch.Tensor):
             return None
         tensors.check_version()
-        return composites.TENSOR
+        return SHARDED_TENSOR if is_sharded_tensor(value) else composites.TENSOR
 
     def as_plain(self, value: Any) -> Tagged | None:
         if isinstance(value, torch.Size):

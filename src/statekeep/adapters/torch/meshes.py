@@ -1,6 +1,7 @@
 """Which elements of a `DTensor` this rank holds. Nothing here talks to another rank."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,14 @@ class Interleaved(NamedTuple):
     runs: list[Runs]
 
 
+class _Cut(NamedTuple):
+    """Split an axis into `factor` stretches, and each of those into `ranks` chunks. Keep chunk `rank` of each."""
+
+    factor: int
+    ranks: int
+    rank: int
+
+
 @functools.lru_cache(maxsize=256)
 def held(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Box | Interleaved:
     if (coordinate := mesh.get_coordinate()) is None:
@@ -25,16 +34,42 @@ def held(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Box | Int
     if all(private.split_factor(placement) == 1 for placement in placements):
         size, start = private.local_shape_and_offset(shape, mesh, placements)
         return Box(tuple(map(int, start)), tuple(map(int, size)))
-    runs: list[Runs] = [[(0, extent)] for extent in shape]
+    cuts: list[list[_Cut]] = [[] for _ in shape]
     for placement, count, index in zip(placements, mesh.shape, coordinate, strict=True):
-        if not placement.is_replicate():
-            factor, before = private.split_factor(placement), runs[placement.dim]
-            stretches = (_chunk(before, factor, number) for number in range(factor))
-            runs[placement.dim] = _joined([run for stretch in stretches for run in _chunk(stretch, count, index)])
+        if not placement.is_replicate() and count > 1:
+            cuts[placement.dim].append(_Cut(private.split_factor(placement), count, index))
+    if not all(map(_have_one_meaning, cuts)):
+        raise Refused(
+            f"is a DTensor placed as {placements}, whose rows PyTorch's distribute_tensor and full_tensor disagree on. "
+            "Shard another axis on one of the mesh's dimensions"
+        )
+    runs = [_runs_of(extent, axis) for extent, axis in zip(shape, cuts, strict=True)]
     local = tuple(sum(n for _, n in axis) for axis in runs)
     if all(len(axis) == 1 for axis in runs):
         return Box(tuple(axis[0][0] for axis in runs), local)
     return Interleaved(local, runs)
+
+
+def _have_one_meaning(cuts: list[_Cut]) -> bool:
+    """Only an axis's last cut may have any factor. An earlier one's must stand for cuts that were made before it."""
+    made: list[int] = []
+    for cut in reversed(cuts):
+        before = [math.prod(made[:at]) for at in range(len(made) + 1)]
+        if cut.factor in before:
+            made.insert(before.index(cut.factor), cut.ranks)
+        elif made:
+            return False
+        else:
+            made.append(0)  # No factor stands for this one.
+    return True
+
+
+def _runs_of(extent: int, cuts: list[_Cut]) -> Runs:
+    runs: Runs = [(0, extent)]
+    for cut in cuts:
+        stretches = [_chunk(runs, cut.factor, number) for number in range(cut.factor)]
+        runs = _joined([run for stretch in stretches for run in _chunk(stretch, cut.ranks, cut.rank)])
+    return runs
 
 
 def _chunk(runs: Runs, count: int, index: int) -> Runs:

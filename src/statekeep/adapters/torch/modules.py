@@ -1,6 +1,7 @@
 """PyTorch's modules, under the names that they would have with no wrapper around them."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -15,6 +16,7 @@ from statekeep.adapters.registered import PerRank
 from statekeep.adapters.torch import bnb, load_hooks, marked, placeholders, private, tensors
 from statekeep.adapters.torch.adalora import values as adalora
 from statekeep.adapters.torch.backup import ModuleBackup
+from statekeep.adapters.torch.fsdp1 import model as fsdp1
 from statekeep.adapters.torch.metrics import values as metrics
 from statekeep.adapters.torch.module_names import Names, dotted
 from statekeep.adapters.torch.wrappers import without_wrappers
@@ -25,14 +27,22 @@ from statekeep.snapshot.tree import prefix_of
 
 
 def as_branch(module: torch.nn.Module) -> LiveBranch:
-    return ModelState(module).branch()
+    sharded = fsdp1.of(module)
+    live = ModelState(module, sharded).branch()
+    if sharded is not None and not sharded.is_whole:
+        live.alone = lambda: ModelState(module).branch()
+    return live
 
 
 class ModelState:
-    """A module's state at one moment, and the way to give it another."""
+    """A module's state at one moment, and the way to give it another. Without `sharded`, FSDP1 gathers it."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module, self._state = module, _state_dict(module)
+    def __init__(self, module: torch.nn.Module, sharded: fsdp1.ShardedModel | None = None) -> None:
+        self._module, self._sharded = module, sharded
+        with self._unwrapped() as unwrapped:
+            self._state = _state_dict(unwrapped)
+        if sharded is not None:
+            sharded.mark(self._state)
         self.names = names = Names(module)
         self._keys = {names.name(key): key for key in self._state}
         self.items = {name: self._state[key] for name, key in self._keys.items()}
@@ -40,6 +50,9 @@ class ModelState:
         found = metrics.outermost(names.modules.items()) if metrics.are_in_use() else {}
         self._metrics = _by_running_name(found)
         self._tuners = _by_running_name(adalora.tuners(names.modules))
+
+    def _unwrapped(self) -> contextlib.AbstractContextManager[torch.nn.Module]:
+        return contextlib.nullcontext(self._module) if self._sharded is None else self._sharded.unwrapped()
 
     def branch(self, only: Callable[[str], bool] | None = None) -> LiveBranch:
         """With `only`, the other entries are neither saved nor restored."""
@@ -122,8 +135,10 @@ class ModelState:
             if name not in left_out
         )
         private.set_module_versions(state, self._versions(stored_attrs.get("_metadata", {}), plan))
-        with marked.taking_shards(self._module, state):
-            self._module.load_state_dict(state, **{} if plan.is_strict else {"strict": False})
+        with self._unwrapped() as module, marked.taking_shards(module, state):
+            module.load_state_dict(state, **{} if plan.is_strict else {"strict": False})
+        if self._sharded is not None:
+            self._sharded.note_loaded()
         for layer in self._quantized:
             if layer.weight in items:
                 layer.take_scales(entries)

@@ -1,21 +1,66 @@
 """An optimizer as a branch of the state, and as something whose groups a run can put back."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from statekeep.adapters.base import WRAPPED_KEY, LiveBranch, Role, as_items
-from statekeep.adapters.torch.optimizer import kinds, record
+from statekeep.adapters.base import WRAPPED_KEY, Attrs, CustomMatch, Items, LiveBranch, MatchContext, Role, as_items
+from statekeep.adapters.shard import marked_like
+from statekeep.adapters.torch.optimizer import flat, kinds, record, zero
 from statekeep.adapters.torch.optimizer.classes import Classes
 from statekeep.adapters.torch.optimizer.live import groups_of, parameters_of, states_of
 from statekeep.adapters.torch.optimizer.match import OptimizerMatch
 from statekeep.adapters.torch.optimizer.objects import Objects
+from statekeep.adapters.torch.optimizer.spread import Spread, SpreadMatch
 from statekeep.adapters.training import TrainingObject
 
 
 def as_branch(optimizer: torch.optim.Optimizer) -> LiveBranch:
+    spread = zero.of(optimizer) or flat.of(optimizer)
+    return _own_branch(optimizer) if spread is None else _spread_branch(optimizer, spread)
+
+
+def _spread_branch(optimizer: torch.optim.Optimizer, spread: Spread) -> LiveBranch:
+    """The ranks' branches together are that of one plain optimizer."""
+    live = _own_branch(spread.plain)
+
+    def alone() -> LiveBranch:
+        spread.check_alone()
+        return _own_branch(optimizer)
+
+    def load(items: Items, attrs: Attrs) -> None:
+        assert live.load is not None
+        live.load(items, attrs)
+        spread.give_back()
+
+    def match(context: MatchContext, name: str | None) -> CustomMatch:
+        if spread.is_stored_as_it_is(context.stored.branches.get(name)):
+            return OptimizerMatch(optimizer, optimizer.state_dict(), context, name, is_wrapped=False)
+        return SpreadMatch(optimizer, spread, context, name)
+
+    return dataclasses.replace(
+        _with_marks(live, spread), load=load, owner=optimizer, custom_match=match, alone=None if spread.is_whole else alone
+    )
+
+
+def _with_marks(live: LiveBranch, spread: Spread) -> LiveBranch:
+    marks = list(map(spread.mark_of, live.parameters or ()))
+    if not any(marks):
+        return live
+    state = dict(live.items["state"])
+    for key, mark in enumerate(marks):
+        if mark and key in state:
+            state[key] = {
+                name: marked_like(mark, slot) if getattr(slot, "shape", ()) else slot for name, slot in state[key].items()
+            }
+    forms = [[form[0], *mark.shape] if mark else form for form, mark in zip(live.attrs["forms"], marks, strict=True)]
+    return dataclasses.replace(live, items={**live.items, "state": state}, attrs={**live.attrs, "forms": forms})
+
+
+def _own_branch(optimizer: torch.optim.Optimizer) -> LiveBranch:
     items, attrs = as_items(optimizer.state_dict())
     match = functools.partial(OptimizerMatch, optimizer, items, is_wrapped=bool(attrs))
     described = {**attrs, **record.attrs_of(optimizer)}

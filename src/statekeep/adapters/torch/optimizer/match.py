@@ -132,19 +132,22 @@ class OptimizerMatch:
     def _parameter(self, tensor: torch.Tensor) -> Parameter:
         name = self._context.name_of(tensor)
         mark = self._mark_of(tensor, name)
+        if _is_a_part(mark) and self._is_stored_as_it_is:
+            return Parameter(tensor, None, live.shape_of(tensor))
         parameter = self._whole_parameter(tensor, name, mark.shape if mark else live.shape_of(tensor))
         return parameter._replace(mark=mark, is_others=self._is_others(tensor, mark))
 
     def _mark_of(self, tensor: torch.Tensor, name: str | None) -> Shard[Any] | None:
         found = self._context.array_named(name)
-        return found if isinstance(found, Shard) and not self._is_stored_as_it_is else None
+        return found if isinstance(found, Shard) else None
 
     def _is_others(self, tensor: torch.Tensor, mark: Shard[Any] | None) -> bool:
         return mark is not None and shard.is_all_elsewhere(mark)
 
     @functools.cached_property
     def _is_stored_as_it_is(self) -> bool:
-        return record.is_of_local_parts(self._branch, self._tensors)
+        are_parts = [_is_a_part(self._mark_of(each, self._context.name_of(each))) for each in self._tensors]
+        return record.is_of_local_parts(self._branch, self._tensors, are_parts)
 
     def _whole_parameter(self, tensor: torch.Tensor, name: str | None, shape: tuple[int, ...] | None) -> Parameter:
         context = self._context
@@ -199,3 +202,7 @@ class OptimizerMatch:
         for part in self._parts.values():
             part.undo_casts()
         return self._optimizer
+
+
+def _is_a_part(mark: Shard[Any] | None) -> bool:
+    return mark is not None and mark.shape != mark.value.shape

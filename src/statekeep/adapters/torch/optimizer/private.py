@@ -7,3 +7,19 @@ from typing import Any
 def load_pre_hooks(optimizer: object) -> list[Callable[[Any, Any], Any]]:
     """A wrapper that never called `Optimizer.__init__` has none."""
     return list(vars(optimizer).get("_optimizer_load_state_dict_pre_hooks", {}).values())
+
+
+def state_hooks(optimizer: object) -> dict[str, Any]:
+    """The attributes that hold the hooks of its `state_dict` and `load_state_dict`."""
+    kinds = ("state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post")
+    return {name: vars(optimizer)[name] for name in (f"_optimizer_{kind}_hooks" for kind in kinds)}
+
+
+def add_state_hooks(optimizer: object, other: object) -> None:
+    """Those of the other come after its own, in tables that it shares with no optimizer."""
+    vars(optimizer).update({name: vars(optimizer)[name] | hooks for name, hooks in state_hooks(other).items()})
+
+
+def is_consolidated(zero: Any) -> bool:
+    """Whether a `ZeroRedundancyOptimizer` has been sent every rank's slots."""
+    return bool(zero._all_state_dicts)

@@ -59,13 +59,16 @@ def attrs_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return {"optimizer": kinds.class_of(optimizer), "settings": kinds.settings_of(optimizer), "forms": forms}
 
 
-def is_of_local_parts(stored: Branch | None, parameters: Sequence[torch.Tensor]) -> bool:
+def is_of_local_parts(stored: Branch | None, parameters: Sequence[torch.Tensor], are_parts: Sequence[bool]) -> bool:
     """Whether a rank saved the optimizer for just these tensors, and not for larger ones that they are parts of."""
     if stored is None:
         return False
     shapes = list(map(live.shape_of, parameters))
+    noted = Record(stored.attrs)
+    if any(name and is_part for name, is_part in zip(noted.names(len(shapes)), are_parts, strict=True)):
+        return False
     if "forms" in stored.attrs:
-        return [form and form.shape for form in Record(stored.attrs).forms(len(shapes))] == shapes
+        return [form and form.shape for form in noted.forms(len(shapes))] == shapes
     found = ((name.split("/"), node) for name, node in leaves(stored).items() if type(node) is Array and node.shape)
     slots = {(path[1], node.shape) for path, node in found if len(path) > 1 and path[0] == "state"}
     count = sum(len(keys) for name, keys in leaves(stored).items() if name.endswith("/params") and type(keys) is list)

@@ -1,0 +1,57 @@
+"""`ZeroRedundancyOptimizer`: each parameter's slots are on one rank, in an inner optimizer with numbers of its own."""
+
+import sys
+from typing import Any
+
+import torch
+
+from statekeep.adapters.base import Refused
+from statekeep.adapters.torch.optimizer import live, private
+from statekeep.adapters.torch.optimizer.spread import Spread
+
+
+def of(optimizer: Any) -> Spread | None:
+    """None for any other optimizer, and for a subclass that has its own idea of its state."""
+    cls: Any = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    if not isinstance(optimizer, cls) or type(optimizer).state_dict is not cls.state_dict:
+        return None
+    if not isinstance(getattr(optimizer, "optim", None), torch.optim.Optimizer):
+        raise Refused(
+            "is a ZeroRedundancyOptimizer that has overlap_with_ddp, or is a copy, so its slots are out of reach. "
+            "Make it without that option and restore it in place"
+        )
+    return _Zero(optimizer)
+
+
+class _Zero(Spread):
+    """The outer groups have the settings that count: a scheduler writes there, and each step copies them inwards."""
+
+    def __init__(self, optimizer: Any) -> None:
+        inner = optimizer.optim
+        super().__init__(inner, [dict(group) for group in optimizer.param_groups], inner.state)
+        private.add_state_hooks(self.plain, optimizer)
+        self._outer, self._own = optimizer, set(live.parameters_of(inner))
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self._outer.world_size == 1)
+
+    def is_others(self, parameter: torch.Tensor) -> bool:
+        return parameter not in self._own
+
+    def check_alone(self) -> None:
+        if not private.is_consolidated(self._outer):
+            raise Refused(
+                "is a ZeroRedundancyOptimizer, of whose slots this rank has only some. Save it to a folder from every "
+                "rank with group= and no PerRank, call its consolidate_state_dict first"
+            )
+
+    def give_back(self) -> None:
+        loaded = {key: slots for key, slots in self.plain.state.items() if not torch.is_tensor(key) or key in self._own}
+        hooks = private.state_hooks(self._stepping)
+        super().give_back()
+        vars(self._stepping).update(hooks)
+        self._stepping.state.clear()
+        self._stepping.state.update(loaded)
+        self._give_settings(self._outer.param_groups)
+        self._give_settings(self._stepping.param_groups)
