@@ -1,6 +1,28 @@
 """What a run needs to know of gradients that no optimizer step has used yet: the pending ones."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import msgspec
+
+Buckets: TypeAlias = list[list[int]]
+"""The numbers of the parameters whose gradients are summed together, in their order."""
+Maximum: TypeAlias = Callable[..., list[int]]
+"""For each number that it is given, the largest that any rank gave."""
+
+
+class DdpRecord(msgspec.Struct):
+    """What one `DistributedDataParallel` will do in its next passes, and a new one would not."""
+
+    form: str | None
+    """A hash of its parameters' shapes and its options. None if it could not be read."""
+    will_broadcast_buffers: bool = True
+    buckets: Buckets = []
+    """Empty where they make no difference."""
+    is_final: bool = False
+    """Whether they are known to stay."""
+    is_one_pass_ahead: bool = False
+    """Whether it has a static graph, and has made the first of the two backward passes that decide its buckets."""
 
 
 class Gradients:
@@ -32,6 +54,13 @@ class Gradients:
 
     def load(self, states: list[dict[str, Any]], *, with_values: bool) -> None:
         """Without `with_values`, the gradients that were pending come back as zeros."""
+
+    def ddp_records(self, ranks: int) -> list[DdpRecord]:
+        """Of the wrappers around the state's parameters, but for those that span more than the run's ranks."""
+        return []
+
+    def put_back_ddp(self, records: Sequence[DdpRecord], ranks: int, maximum: Maximum) -> None:
+        """Every rank must call this, after `load`."""
 
     def close(self) -> None:
         """Stop watching."""

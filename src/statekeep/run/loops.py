@@ -277,7 +277,12 @@ class Loops:
             seeds=self._passes.seeds,
             loaders=self._passes.loaders.to_store(),
             loader_address=self._loader_address,
-            notes=Notes(self._replay.journal, before_the_pass=self._passes.drawn_from, switched=switches.switched),
+            notes=Notes(
+                self._replay.journal,
+                before_the_pass=self._passes.drawn_from,
+                switched=switches.switched,
+                ddp=self._tools.gradients.ddp_records(self._tools.group.size),
+            ),
         )
 
 

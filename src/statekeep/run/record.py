@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from statekeep.adapters.gradients import DdpRecord
 from statekeep.native.steps import StoredStep
 from statekeep.objects.growth import Grown
 from statekeep.run.journal import Journal, Site
@@ -96,6 +97,7 @@ class Notes(msgspec.Struct):
     before_the_pass: list[Earlier] = []
     grown: Grown = msgspec.field(default_factory=Grown)
     switched: dict[str, bool] = {}
+    ddp: list[DdpRecord] = []
     weights: int | None = None
     weight_hashes: tuple[int | None, int | None] = (None, None)
     """The parts of a `WeightsMark`, for the weights that the step shows."""

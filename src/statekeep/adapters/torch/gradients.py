@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from statekeep.adapters.gradients import Gradients
+from statekeep.adapters.gradients import DdpRecord, Gradients, Maximum
 from statekeep.adapters.torch import private
+from statekeep.adapters.torch.ddp import records as ddp
+from statekeep.adapters.torch.ddp.finding import Wrappers
 from statekeep.adapters.torch.optimizer import parameters_of
 from statekeep.adapters.torch.tensors import local
 from statekeep.adapters.training import with_what_they_hold
@@ -60,7 +62,7 @@ class TorchGradients(Gradients):
             self._scaler_class = torch.amp.GradScaler
         self._find_objects = find_objects
         self.look_again()
-        self._steps = _Steps()
+        self._steps, self._wrappers = _Steps(), Wrappers()
         self.begin_item()
 
     def look_again(self) -> None:
@@ -78,6 +80,7 @@ class TorchGradients(Gradients):
 
     def close(self) -> None:
         self._steps.hook.remove()
+        self._wrappers.close()
 
     def begin_item(self) -> None:
         self._scaler_records = [private.scaler_record(scaler) for scaler in self._scalers]
@@ -143,6 +146,19 @@ class TorchGradients(Gradients):
                     _fill_gradient(parameter, values)
                 else:
                     parameter.grad = None
+
+    def _ddp_wrappers(self, ranks: int) -> list[Any]:
+        return self._wrappers.around(self._parameter_lists(), self._models, ranks) if ranks > 1 else []
+
+    def ddp_records(self, ranks: int) -> list[DdpRecord]:
+        return [ddp.record(wrapper) for wrapper in self._ddp_wrappers(ranks)]
+
+    def put_back_ddp(self, records: Sequence[DdpRecord], ranks: int, maximum: Maximum) -> None:
+        self.look_again()
+        wrappers = self._ddp_wrappers(ranks) if records else []
+        ddp.put_back(wrappers, records, maximum)
+        for wrapper in wrappers:
+            ddp.mark_as_used(wrapper, self._steps.is_pending)
 
 
 @torch.no_grad()

@@ -9,17 +9,22 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
 from statekeep.adapters.generators import SEED_COUNT, GlobalGenerator, Seeds, Use, derive_seed
 from statekeep.adapters.loaders import Loader, Pass, SeekableLoader, scratch_copy
 from statekeep.adapters.torch import private
+from statekeep.adapters.torch.fabric import private as fabric
 from statekeep.adapters.torch.generators import GlobalTorchGenerator, draw_seed
 
 _SAMPLING_CHUNK = 64
 
 
 def as_loader(value: object) -> Loader | None:
+    if fabric.is_prepared_loader(value):
+        inner = fabric.inner_loader(value)
+        is_seekable = type(as_loader(inner)) is MapStyle and isinstance(inner.sampler, DistributedSampler)
+        return _FabricMapStyle(value) if is_seekable else _FabricStream(value)
     if not isinstance(value, DataLoader):
         return None
     if type(value).__iter__ is not DataLoader.__iter__:
@@ -161,6 +166,9 @@ class MapStyle(AnyDataLoader, SeekableLoader):
     def _make_dataset(self) -> "Batches":
         return Batches(self.source)
 
+    def _with_the_settings(self) -> Any:
+        return self.source
+
     def _make_inner(self) -> DataLoader[Any]:
         settings = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
         return DataLoader(
@@ -171,8 +179,31 @@ class MapStyle(AnyDataLoader, SeekableLoader):
             worker_init_fn=functools.partial(_start_worker, self.source.worker_init_fn),
             generator=self._worker_seeds,
             persistent_workers=self.source.persistent_workers,
-            **{name: getattr(self.source, name) for name in settings},
+            **{name: getattr(self._with_the_settings(), name) for name in settings},
         )
+
+
+class _FabricStream(Loader):
+    """A loader from `Fabric.setup_dataloaders`, read from its start, as stored steps have read it."""
+
+    def set_epoch(self, epoch: int) -> None:
+        fabric.set_epoch(self.source, epoch)
+
+
+class _FabricMapStyle(MapStyle):
+    """One whose order depends on the epoch alone, and so is the same when it is read from the middle."""
+
+    def kind(self) -> str:
+        return Loader.kind(self)
+
+    def outline(self) -> dict[str, int | None]:
+        return {**super().outline(), "batch_size": None}  # Stored steps have none.
+
+    def _with_the_settings(self) -> Any:
+        return fabric.inner_loader(self.source)
+
+    def hand_out(self, batches: Iterator[Any], first_batch: int) -> Iterator[Any]:
+        return (fabric.to_its_device(self.source, batch) for batch in batches)
 
 
 class BatchRequest(NamedTuple):

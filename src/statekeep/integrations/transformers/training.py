@@ -25,6 +25,7 @@ from statekeep.run.observer import Moment, RunView
 from statekeep.run.probe import observer_for_this_process
 from statekeep.run.record import Progress
 from statekeep.run.settings import Settings
+from statekeep.run.signals import lost_ranks
 from statekeep.run.signals.catching import StopSignals
 from statekeep.run.state.fingerprints import fingerprints_of
 from statekeep.snapshot.selection import NameFilter
@@ -58,9 +59,11 @@ class Training(TrainerCallback):
         resume = self._redirect_if_drilled(resume)
         with contextlib.ExitStack() as resources:
             resources.enter_context(self._signals.catching())
+            resources.enter_context(lost_ranks.watching(self._group, self._signals))
             self._group.on_leader("lock the output folder", lambda: self._lock(resources))
             self.checkpointer = TrainerCheckpointer(self._trainer, self._group, self._folder)
             resources.callback(self.checkpointer.close)
+            resources.callback(setattr, self._signals, "ranks_may_leave", True)
             resources.callback(self._trainer.pop_callback, self)
             checkpoint = self._group.on_leader("choose a checkpoint", lambda: self._choose(resume), str | None)
             self.resume = Resume(self._trainer, checkpoint, self._group.rank) if checkpoint else None

@@ -279,9 +279,13 @@ class Replay:
     def _restore_generators_and_gradients(self, resumed: Resumed) -> None:
         if self._was_saved_by_this_rank(resumed):
             adapters.set_generator_states(resumed.rank_record.generators)
+        group, gradients, record = self._tools.group, self._tools.gradients, resumed.rank_record
+        is_same_world = resumed.saved_ranks == group.size
         if self._tools.restorer.is_whole:  # The gradients are stored by position.
-            is_same_world = resumed.saved_ranks == self._tools.group.size
-            self._tools.gradients.load(resumed.rank_record.gradients, with_values=is_same_world)
+            gradients.load(record.gradients, with_values=is_same_world)
+        # DDP takes a layout only once, and the replay may yet make the wrapper, or use it.
+        if self._route is None and is_same_world and group.maximum(bool(record.notes.ddp))[0]:
+            gradients.put_back_ddp(record.notes.ddp, group.size, group.maximum)
 
 
 def _route_to(resumed: Resumed) -> Route:

@@ -1,0 +1,1 @@
+"""What a `DistributedDataParallel` has learnt from training, and its `state_dict` lacks."""

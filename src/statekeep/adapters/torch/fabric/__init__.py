@@ -1,0 +1,1 @@
+"""What Lightning Fabric wraps around a loader."""
