@@ -69,9 +69,15 @@ def parameters_of(optimizer: Branch) -> list[Parameter]:
     ]
 
 
-def settings_hash(group: Branch) -> int:
+def settings_hash(group: Branch, scheduled: Sequence[Node] = ()) -> int:
+    """`scheduled` are the group's items of its schedulers' lists."""
     settings = Branch("dict", {key: node for key, node in group.items.items() if key not in ("params", _NAMES)})
-    encoded = tree_json.encode(settings, lambda array: xxh3_64_intdigest(array.numpy().tobytes()))
+    return hash_of([settings, *scheduled])
+
+
+def hash_of(nodes: Sequence[Node]) -> int:
+    tree = Branch("list", dict(enumerate(nodes)))
+    encoded = tree_json.encode(tree, lambda array: xxh3_64_intdigest(array.numpy().tobytes()))
     return xxh3_64_intdigest(msgspec.json.encode(encoded))
 
 
@@ -99,8 +105,9 @@ def names_by_group(optimizer: Branch) -> list[list[str | None]]:
     return names
 
 
-def outline_of(optimizer: Branch) -> list[GroupOutline]:
-    outlines = [GroupOutline([], {}, settings_hash(group)) for group in groups_of(optimizer)]
+def outline_of(optimizer: Branch, scheduled: Sequence[Sequence[Node]]) -> list[GroupOutline]:
+    """`scheduled` has what `settings_hash` takes for each group."""
+    outlines = [GroupOutline([], {}, settings_hash(*pair)) for pair in zip(groups_of(optimizer), scheduled, strict=True)]
     for parameter in parameters_of(optimizer):
         outlines[parameter.group].parameters.append(parameter.name)
         for key, fact in parameter.facts.items():

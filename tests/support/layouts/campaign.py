@@ -1,0 +1,17 @@
+"""Launch the job that tries a range of seeds."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from support import forking
+from support.layouts.cases import WORLD
+
+
+def try_seeds(first, count):
+    """Returns the failures, and how often each phase of each check has passed."""
+    with tempfile.TemporaryDirectory() as folder:
+        done = forking.torchrun(WORLD, Path(__file__).with_name("job.py"), folder, first, count)
+        assert done.returncode == 0, done.stdout + done.stderr
+        result = json.loads(Path(folder, "result.json").read_text())
+    return result["failures"], result["passed"]
