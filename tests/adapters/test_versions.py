@@ -35,9 +35,9 @@ def test_a_missing_private_call_blames_the_right_side(version, message, torch, m
     from statekeep.adapters.torch import private
 
     monkeypatch.setattr(torch, "__version__", version)
-    monkeypatch.delattr(torch.distributed.distributed_c10d, "_get_object_coll_device")
+    monkeypatch.delattr(torch.distributed.distributed_c10d, "AllreduceOptions")
     with pytest.raises(sk.CheckpointError, match=f"A Run on several ranks .*{message}"):
-        private.device_for_collectives(None)
+        private.start_maximum(None, None, None)
 
 
 def test_an_old_jax_cannot_save_a_key_that_it_could_never_load(path, monkeypatch):

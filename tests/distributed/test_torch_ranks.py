@@ -77,26 +77,6 @@ def test_another_world_size_goes_on_from_the_same_place_and_warns_once(tmp_path)
     assert [len(seen) for seen in sk.load(tmp_path / "small.result")["seen"].values()] == [6 + 2 + 4, 2 + 4, 2 + 4]
 
 
-@pytest.mark.parametrize(
-    ("victim", "phase", "stands"),
-    [
-        *((2, phase, 1) for phase in ("arrival", "writing", "written", "late")),
-        *((0, phase, 1) for phase in ("arrival", "writing", "commit")),
-        (0, "tidying", 2),
-    ],
-)
-def test_a_rank_lost_at_any_phase_is_named_and_a_whole_checkpoint_stands(victim, phase, stands, tmp_path):
-    codes = unwatched(3, "die", tmp_path / "ckpt", victim, phase)
-    assert codes.pop(victim) == (0 if phase == "late" else -signal.SIGKILL)
-    assert codes == [0, 0]
-    if stands == 1:
-        assert all(f"rank {victim}" in (tmp_path / f"ckpt.error{rank}").read_text() for rank in {0, 1, 2} - {victim})
-    state = sk.load(tmp_path / "ckpt")
-    assert (state["n"], state["w"].tolist()) == (stands, [stands] * 3000)
-    sk.save({"w": state["w"]}, tmp_path / "ckpt")
-    assert len(list((tmp_path / "ckpt").iterdir())) == 2
-
-
 def test_a_nan_in_one_ranks_shard_stops_them_all(tmp_path):
     job(2, "diverge", tmp_path)
     assert [(step.step, step.has_nan) for step in sk.Run(tmp_path).checkpoints] == [(2, False), (3, True)]

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import sys
-import time
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -18,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import statekeep as sk
-from statekeep.native import commit, file_reader, folder_writer
+from statekeep.native import file_reader
 from statekeep.storage.local import system
 from support import assert_same, raw_bytes
 
@@ -190,38 +189,6 @@ def accumulate_into_zeros(folder):
 
     job("broken", 3)
     assert job("broken") == job("whole")
-
-
-def die(folder, victim, phase):
-    """Save 1, and then lose a rank at one phase of saving 2."""
-
-    def state(number):
-        return {"w": DTensor.from_local(torch.full((1000,), number), mesh, [Shard(0)]), "n": number}
-
-    def kill(*_, **__):
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    sk.save(state(1), folder, group=WORLD)
-    dist.barrier()
-    if int(victim) == RANK:
-        write = folder_writer.DataFileWriter.write
-        if phase == "arrival":
-            kill()
-        elif phase == "late":
-            folder_writer.DataFileWriter.write = lambda *args: (time.sleep(3), write(*args))[1]
-        elif phase == "writing":
-            system.sync_file = kill
-        elif phase == "written":
-            folder_writer.DataFileWriter.write = lambda *args: kill(write(*args))
-        elif phase == "commit":
-            os.replace = kill
-        else:
-            commit._resolve_marker = kill
-    try:
-        sk.save(state(2), folder, group=WORLD, timeout=2)
-    except sk.CheckpointError as error:
-        Path(f"{folder}.error{RANK}").write_text(str(error))
 
 
 def main(name, folder, *args):

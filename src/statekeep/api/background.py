@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeoutError
 
-from statekeep.runtime import buffers, threads
+from statekeep.runtime import buffers, progress, threads
 from statekeep.snapshot import transfer
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array, StagedPiece
@@ -124,7 +124,8 @@ class WriteQueue:
             try:
                 if earlier is not None:
                     earlier.wait()
-                work()
+                with progress.awaited():
+                    work()
             finally:
                 if buffer is not None:
                     _state.spare_buffers.append(buffer)

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -10,23 +11,39 @@ import msgspec
 
 from statekeep import errors
 from statekeep.distributed.messages import Envelope, Failure
-from statekeep.distributed.transports.base import Transport, poll
+from statekeep.distributed.pulse import Listener, pulse_of
+from statekeep.distributed.transports.base import CALLER_CHANNEL, Transport, poll
 from statekeep.errors import CheckpointError
+from statekeep.runtime import progress
 
 T = TypeVar("T")
 
 _LINGER = 5.0
+_LINGER_AFTER_A_LOSS = 1.0
 
 
 class GaveUp(CheckpointError):
     """Rank 0 did not hear what it expected from every rank, so it decided nothing."""
 
 
+class NotShared(CheckpointError):
+    """The ranks see different folders under one path, so nothing was committed."""
+
+
+class JointWork(Listener):
+    """Something that no rank can finish unless all are there."""
+
+    def __init__(self, timeout: float, *, is_holding_up_the_job: bool) -> None:
+        super().__init__(timeout)
+        self.is_holding_up_the_job = is_holding_up_the_job
+        """Whether every rank's training thread should be in it too, and so in none of the program's own code."""
+
+
 _RAISED_ON_ALL_RANKS: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
         *(errors.CorruptCheckpointError, errors.FormatError, errors.MismatchError, errors.ReplacedError),
-        *(errors.UnsupportedValueError, FileExistsError, FileNotFoundError, ValueError, GaveUp),
+        *(errors.UnsupportedValueError, FileExistsError, FileNotFoundError, ValueError, GaveUp, NotShared),
     )
 }
 """Any other error is raised as itself where it happened, and as a `CheckpointError` on the other ranks."""
@@ -50,15 +67,32 @@ class Exchange:
     ```
 
     A block that needs no messages may leave out either call. With no transport, there is only this process.
+    `timeout` counts from the last time that any rank got on with reading or writing.
     """
 
-    def __init__(self, transport: Transport | None, purpose: str, channel: int, timeout: float) -> None:
+    def __init__(
+        self,
+        transport: Transport | None,
+        purpose: str,
+        channel: int,
+        timeout: float,
+        *,
+        follows_the_program: bool = False,
+    ) -> None:
+        """With `follows_the_program`, other ranks may still be in the program's own code."""
         self._transport, self._purpose, self._channel, self._timeout = transport, purpose, channel, timeout
         self._stage = _Stage.WORKING
         self._arrived: list[int] = []
         """The other ranks that rank 0 has heard from."""
+        self._follows_the_program = follows_the_program
+        self._resources = contextlib.ExitStack()
 
     def __enter__(self) -> "Exchange":
+        if (transport := self._transport) is not None:
+            holds_up = threading.current_thread() is threading.main_thread() and not self._follows_the_program
+            work = JointWork(self._timeout, is_holding_up_the_job=holds_up)
+            self._resources.enter_context(pulse_of(transport).beating_for(work))
+            self._resources.enter_context(progress.awaited(lambda: raise_if_lost(transport, self._purpose)))
         return self
 
     def gather(self, message: T, kind: type[T]) -> list[T] | None:
@@ -80,6 +114,10 @@ class Exchange:
         return answers[0] if answers else msgspec.msgpack.decode(body, type=kind)
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        with self._resources:
+            self._finish(error)
+
+    def _finish(self, error: BaseException | None) -> None:
         transport = self._transport
         if transport is None or self._stage is _Stage.DONE or not isinstance(error, Exception | None):
             return
@@ -97,11 +135,11 @@ class Exchange:
                 transport.send(self._channel, 0, msgspec.msgpack.encode(mine))
                 self._stage = _Stage.DECIDING
                 return None
-            deadline = time.monotonic() + self._timeout
-            received = [mine, *(self._receive(transport, rank, deadline) for rank in range(1, transport.size))]
+            since, others = time.monotonic(), range(1, transport.size)
+            received = [mine, *(self._receive(transport, rank, self._timeout, since) for rank in others)]
         self._stage = _Stage.DECIDING
         self._arrived = [rank for rank, envelope in enumerate(received) if rank and envelope]
-        if (failure := self._judge(received)) is not None:
+        if (failure := self._judge(received, pulse_of(transport).lost)) is not None:
             self._scatter(transport, [self._envelope(None, failure)] * transport.size, own_error)
         return [envelope for envelope in received if envelope]
 
@@ -116,22 +154,24 @@ class Exchange:
     def _send_answers(self, transport: Transport, answers: list[Envelope]) -> Envelope:
         for rank in range(1, transport.size):
             transport.send(self._channel, rank, msgspec.msgpack.encode(answers[rank]))
-        deadline = time.monotonic() + _LINGER  # Rank 0 may host the store, and be about to exit.
+        # Rank 0 may host the store, and be about to exit.
+        deadline = time.monotonic() + (_LINGER_AFTER_A_LOSS if pulse_of(transport).lost else _LINGER)
         with contextlib.suppress(RuntimeError):
             for rank in self._arrived:
-                poll(lambda: transport.delivered(self._channel, rank), deadline)  # noqa: B023
+                poll(lambda: transport.delivered(self._channel, rank), lambda: time.monotonic() > deadline)  # noqa: B023
         return answers[0]
 
     def _await_answer(self, transport: Transport) -> Envelope:
         # Longer than rank 0 waits, so that its word on who is missing arrives first.
-        answer = self._receive(transport, 0, time.monotonic() + 1.5 * self._timeout + 1)
+        answer = self._receive(transport, 0, 1.5 * self._timeout + 1, time.monotonic())
         if answer is None:
+            raise_if_lost(transport, self._purpose)
             transport.broken = f"could not {self._purpose}: rank 0 did not answer within {self._timeout:g} s."
             raise CheckpointError(f"The ranks {transport.broken}")
         return answer
 
-    def _receive(self, transport: Transport, sender: int, deadline: float) -> Envelope | None:
-        data = poll(lambda: transport.receive(self._channel, sender), deadline)
+    def _receive(self, transport: Transport, sender: int, timeout: float, since: float) -> Envelope | None:
+        data = pulse_of(transport).wait(lambda: transport.receive(self._channel, sender), timeout, since)
         return msgspec.msgpack.decode(data, type=Envelope) if data else None
 
     @contextlib.contextmanager
@@ -140,6 +180,7 @@ class Exchange:
             yield
         except RuntimeError as error:
             self._stage = _Stage.DONE
+            raise_if_lost(transport, self._purpose)
             transport.broken = f"could not {self._purpose}: rank 0, or the store that the ranks share, is gone."
             raise CheckpointError(f"The ranks {transport.broken}") from error
 
@@ -147,8 +188,10 @@ class Exchange:
         text = f"The ranks could not {self._purpose}: rank {rank} failed with {type(error).__name__}: {error}"
         return Failure(type(error).__name__, text.encode(errors="replace").decode())
 
-    def _judge(self, received: list[Envelope | None]) -> Failure | None:
+    def _judge(self, received: list[Envelope | None], lost: str | None) -> Failure | None:
         could_not = f"The ranks could not {self._purpose}"
+        if lost is not None:
+            return Failure(GaveUp.__name__, f"{could_not}: {lost}")
         if absent := [str(rank) for rank, envelope in enumerate(received) if envelope is None]:
             who = f"rank {absent[0]}" if len(absent) == 1 else f"ranks {', '.join(absent[:16])}"
             return Failure(GaveUp.__name__, f"{could_not}: {who} did not arrive within {self._timeout:g} s.")
@@ -160,6 +203,18 @@ class Exchange:
         return min(
             failures, key=lambda failure: failure.error_class == errors.CorruptCheckpointError.__name__, default=None
         )
+
+
+def roll_call(transport: Transport, purpose: str, timeout: float) -> None:
+    """Raise, naming the rank, if one is missing."""
+    with Exchange(transport, purpose, CALLER_CHANNEL, timeout):
+        pass
+
+
+def raise_if_lost(transport: Transport, purpose: str) -> None:
+    if (lost := pulse_of(transport).lost) is not None:
+        transport.broken = f"could not {purpose}: {lost}"
+        raise CheckpointError(f"The ranks {transport.broken}")
 
 
 def _raise(transport: Transport, failure: Failure, own_error: Exception | None) -> NoReturn:

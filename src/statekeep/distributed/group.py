@@ -4,19 +4,16 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from statekeep.distributed.exchange import Exchange
-from statekeep.distributed.transports.base import Transport
+from statekeep.distributed import agreement
+from statekeep.distributed.exchange import Exchange, raise_if_lost, roll_call
+from statekeep.distributed.pulse import Pulse, pulse_of
+from statekeep.distributed.transports.base import CALLER_CHANNEL, SAVE_CHANNELS, Transport
 from statekeep.distributed.transports.table import transport_for
 from statekeep.errors import CheckpointError
 
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 600.0
-
-
-_CALLER_CHANNEL = 0
-_SAVE_CHANNELS = 500
-"""MPI promises only so many tags."""
 
 
 class Group:
@@ -40,6 +37,15 @@ class Group:
     def is_broken(self) -> bool:
         return self._transport is not None and self._transport.broken is not None
 
+    @property
+    def pulse(self) -> Pulse | None:
+        """None if there is no other rank."""
+        return pulse_of(self._transport) if self._transport is not None and self.size > 1 else None
+
+    def raise_if_a_rank_is_lost(self) -> None:
+        if self._transport is not None:
+            raise_if_lost(self._transport, "go on")
+
     def check_background_saves(self) -> None:
         if self._transport and not self._transport.allows_threads:
             raise ValueError("A background save needs MPI_THREAD_MULTIPLE. Pass background=False.")
@@ -47,11 +53,11 @@ class Group:
     def new_channel(self) -> int:
         """For one save, which may go on in the background beside others. Every rank must ask, in the same order."""
         if self._transport is None:
-            return _CALLER_CHANNEL
+            return CALLER_CHANNEL
         self._transport.saves_begun += 1
-        return 1 + self._transport.saves_begun % _SAVE_CHANNELS
+        return 1 + self._transport.saves_begun % SAVE_CHANNELS
 
-    def together(self, purpose: str, channel: int = _CALLER_CHANNEL) -> Exchange:
+    def together(self, purpose: str, channel: int = CALLER_CHANNEL) -> Exchange:
         """A `with` block that raises on all ranks if it fails on one. `purpose` completes "could not ..."."""
         return Exchange(self._ready_transport(purpose), purpose, channel, self.timeout)
 
@@ -63,14 +69,9 @@ class Group:
 
     def maximum(self, *numbers: int) -> list[int]:
         """For each number or flag, the largest that any rank gave."""
-        purpose = "agree on a save point"
-        if (transport := self._ready_transport(purpose)) is None:
+        if (transport := self._ready_transport(agreement.PURPOSE)) is None:
             return list(numbers)
-        try:
-            return transport.maximum(list(map(int, numbers)), self.timeout)
-        except RuntimeError:
-            _roll_call(transport, purpose, min(self.timeout, 10))
-            raise
+        return agreement.agreement_of(transport).maximum(list(map(int, numbers)), self.timeout)
 
     def _ready_transport(self, purpose: str) -> Transport | None:
         """None if there is no other rank to talk to."""
@@ -78,13 +79,8 @@ class Group:
             return None
         if transport.broken:
             raise CheckpointError(f"The ranks are out of step, so restart the job. Earlier: {transport.broken}")
+        raise_if_lost(transport, purpose)
         if not transport.is_isolated:
-            _roll_call(transport, purpose, self.timeout)
+            roll_call(transport, purpose, self.timeout)
             transport.isolate()
         return transport
-
-
-def _roll_call(transport: Transport, purpose: str, timeout: float) -> None:
-    """Raise, naming the rank, if one is missing."""
-    with Exchange(transport, purpose, _CALLER_CHANNEL, timeout):
-        pass

@@ -13,7 +13,8 @@ from typing import Any
 
 import msgspec
 
-from statekeep.distributed.exchange import Exchange, GaveUp
+from statekeep.distributed import shared_folder
+from statekeep.distributed.exchange import Exchange, GaveUp, NotShared
 from statekeep.distributed.group import Group
 from statekeep.distributed.joining import Plan
 from statekeep.distributed.leader import Leader
@@ -98,11 +99,11 @@ def _agree(
         part = Part(capture(), is_alone=group.size == 1)
         offers = exchange.gather(part.offer(), Offer)
         talk = leader.lead(part, offers or (), begin_save)
-        answer: Answer = exchange.scatter(offers and next(talk), _ANSWER)
+        answer: Answer = exchange.scatter(next(talk) if offers else None, _ANSWER)
     while not isinstance(answer, Order):
         with new_exchange() as exchange:
             replies = exchange.gather(part.reply(answer), _REPLY)
-            answer = exchange.scatter(replies and talk.send(replies), _ANSWER)
+            answer = exchange.scatter(talk.send(replies) if replies else None, _ANSWER)
     return part, answer
 
 
@@ -125,7 +126,7 @@ class PlannedSave:
 
     @property
     def names(self) -> list[str]:
-        return [*self.receipt.shared, *self.receipt.per_rank]
+        return [*self.receipt.shared, *(array.name for array in self.receipt.per_rank_arrays)]
 
     def write(self, arrays: Snapshot) -> Outcome:
         """`arrays` is what `plan` gave, or a copy of it."""
@@ -134,6 +135,8 @@ class PlannedSave:
             with_nan = self._names_with_unexpected_nan(parts)
             may_have_diverged = any(name in save.known_arrays or not save.known_arrays for name in with_nan)
             written = files.write(parts, self.order.branches, save.link_from)
+            if not written:
+                shared_folder.check_save_is_seen(save.group, save.folder, self.order.save)
             reports = exchange.gather(
                 self.receipt.report(written, with_nan, may_have_diverged=may_have_diverged), Report
             )
@@ -151,6 +154,8 @@ class PlannedSave:
     def _commit(self, reports: list[Report]) -> Outcome:
         assert self.plan is not None
         save, step = self.save, self.save.step
+        files = [[file.name for file in report.files] for report in reports]
+        shared_folder.check_files_are_seen(save.group, save.folder, files)
         new_nan = sorted({name for report in reports for name in report.with_nan})
         if step is not None:
             step = msgspec.structs.replace(step, time=time.time())
@@ -185,6 +190,11 @@ class PlannedSave:
                     yield exchange, files
             except GaveUp:
                 files.discard()  # Rank 0 may have cleaned the folder up before a late rank wrote to it.
+                raise
+            except NotShared:
+                files.discard()
+                if group.rank:
+                    self.save.folder.remove_if_empty()
                 raise
             except CheckpointError:
                 if group.is_broken and self.plan is None:  # Rank 0 may or may not have committed.

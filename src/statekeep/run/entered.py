@@ -23,6 +23,7 @@ from statekeep.run.replay.route import Call, StepRead
 from statekeep.run.save_points import STOPPED, SavePoints
 from statekeep.run.schedule import Schedule, as_numbers
 from statekeep.run.settings import Settings
+from statekeep.run.signals import lost_ranks
 from statekeep.run.signals.catching import StopSignals
 from statekeep.run.state.parts import Parts
 from statekeep.run.state.small_values import SmallValues
@@ -48,6 +49,7 @@ class EnteredRun:
         entered, self._entered_at, self._error_on_entering = time.monotonic(), Site.of(caller), sys.exc_info()[1]
         self.signals = StopSignals(settings.signals)
         resources.enter_context(self.signals.catching())
+        resources.enter_context(lost_ranks.watching(group, self.signals))
         self.history = History(settings.folder, settings.name, settings.keep)
         parts = Parts(state, settings.name_filter)
         values, weights = SmallValues(parts), Weights(parts, settings.name_filter, has_other_ranks=group.size > 1)
@@ -167,6 +169,7 @@ class EnteredRun:
         return wishes.status
 
     def leave_by_exception(self, error: BaseException) -> None:
+        self.signals.ranks_may_leave = True
         if isinstance(error, SystemExit) and not self._save_points.has_exited:
             self._note_that_the_left_loop_goes_on()
 

@@ -21,7 +21,7 @@ from statekeep.storage.base import Lock, Path
 
 log = logging.getLogger("statekeep")
 
-_LOCK = ".statekeep-run.lock"
+LOCK = ".statekeep-run.lock"
 
 
 def check_template(name: str) -> None:
@@ -40,7 +40,7 @@ def lock_run(folder: Path) -> Lock:
             f"{folder} is one checkpoint. Give the folder that holds a run's steps, or, if this is that folder, "
             f"move its {folders.MANIFEST} and the data files beside it away."
         )
-    if (lock := (folder / _LOCK).lock()) is None:
+    if (lock := (folder / LOCK).lock()) is None:
         raise CheckpointError(f"{folder} is in use by another live job. Stop it, or use another folder.")
     return lock
 

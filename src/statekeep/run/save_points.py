@@ -73,6 +73,7 @@ class SavePoints:
         must_save = bool(is_needed or self.is_finished)
         saves = bool(is_due or status or must_save) and self._gradients_allow_saving(must_save)
         if saves:
+            self._signals.ranks_may_leave |= bool(status)
             self._save(progress, rank_record, reason)
             if status and not (self.is_finished and status == STOPPED):
                 self._checkpointer.wait()
@@ -86,7 +87,7 @@ class SavePoints:
         return 128 + self._signals.received if self._signals.received else STOPPED * stops
 
     def agree_on_leaving(self) -> LastWishes:
-        wishes = self._schedule.wishes
+        wishes, self._signals.ranks_may_leave = self._schedule.wishes, True
         saves, finishes, status = self._group.maximum(wishes.save, wishes.finish, self._exit_status(wishes.stop))
         self.is_finished |= bool(finishes)
         return LastWishes(bool(saves), bool(finishes or status == STOPPED), status)

@@ -13,6 +13,7 @@ from statekeep.api import options
 from statekeep.api.background import Write, free_spare_buffers, queue_for
 from statekeep.api.save import FolderSaved, save_folder
 from statekeep.distributed import save as joint
+from statekeep.distributed import shared_folder
 from statekeep.distributed.group import Group
 from statekeep.distributed.save import JointSave
 from statekeep.errors import (
@@ -31,7 +32,7 @@ from statekeep.objects.capture import Walked, capture, to_snapshot
 from statekeep.objects.roles import describer
 from statekeep.run.checkpointer import Checkpointer
 from statekeep.run.earlier_weights import Changes, EarlierWeights, agree_on_changes, showing
-from statekeep.run.history import Candidates, History, Labels, NextSave, log
+from statekeep.run.history import LOCK, Candidates, History, Labels, NextSave, log
 from statekeep.run.nan_alarm import NanAlarm
 from statekeep.run.record import Notes, Progress, RankRecord, Resumed
 from statekeep.run.restorer import Restorer, is_made_by, warn_of_lost_objects
@@ -40,6 +41,7 @@ from statekeep.run.state.fingerprints import fingerprints_of
 from statekeep.run.state.weights_copy import WeightsCopy
 from statekeep.run.step import public_step
 from statekeep.runtime import threads
+from statekeep.runtime.progress import awaited
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.nan import names_with_nan
@@ -72,6 +74,7 @@ class StepCheckpointer(Checkpointer):
         queue_for(history.folder).wait()  # A run that Ctrl-C ended in this process may still be writing.
         resources.callback(self._close)
         group.on_leader("lock the run's folder", history.lock)
+        shared_folder.check_on_entering(group, history.folder, LOCK)
         candidates = group.on_leader("choose a step", lambda: history.candidates(resume), Candidates)
         if not candidates.names or (self._nan_alarm.is_on and not candidates.knows_nan_at_start):
             self._check_first_state(will_be_restored=bool(candidates.names or source))
@@ -198,7 +201,8 @@ class StepCheckpointer(Checkpointer):
                 *(saved.stall_ended - started, time.perf_counter() - started),
             )
             self._unannounced = step
-            self._history.note_saved(step)
+            with awaited():  # The other ranks may be at the next save point before it has pruned.
+                self._history.note_saved(step)
         self._nan_alarm.note_saved(step.number, saved.outcome.new_nan, self._history.newest_without_nan())
 
     def has_failed(self) -> bool:

@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+from statekeep.runtime import progress
+
 T = TypeVar("T")
 
 THREADS = min(8, max(3, (os.cpu_count() or 1) + 1))
@@ -39,6 +41,7 @@ def for_each(items: Sequence[T], work: Callable[[T], object], count: int | None 
     for item in items:
         raise_if_cancelled()
         work(item)
+        progress.note_work()
 
 
 def uninterrupted(work: Callable[[], T]) -> T:
@@ -97,6 +100,7 @@ class _Team:
                 if item is self:
                     return
                 self._work(item)
+                progress.note_work()
         except BaseException as error:
             self._errors.append(error)
             self.has_stopped = True

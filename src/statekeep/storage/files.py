@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
 from statekeep.errors import CheckpointError, CorruptCheckpointError
-from statekeep.runtime import buffers
+from statekeep.runtime import buffers, progress
 from statekeep.runtime.buffers import BLOCK
 
 _NEAR = 32 << 10
@@ -57,6 +57,7 @@ class Reader(abc.ABC):
             if not count:
                 raise self._cut_short(offset + len(out), offset + done)
             done += count
+            progress.note_work()
 
     def read_and_observe(self, offset: int, out: memoryview, observe: Callable[[memoryview], object]) -> None:
         """`read_into` for up to a block. It also passes the bytes to `observe`, in order, while they are in cache."""

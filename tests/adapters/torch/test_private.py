@@ -1,6 +1,7 @@
 """Each private call of PyTorch's still exists and means what we take it to mean."""
 
 import ast
+import datetime
 import gc
 import inspect
 
@@ -163,6 +164,13 @@ def test_a_dtensors_shard(mesh):
     assert private.local_shape_and_offset(tensor.shape, mesh, tensor.placements) == ((3, 2), (0, 0))
 
 
+def test_a_strided_shards_factor_and_the_home_of_sharded_tensors():
+    from torch.distributed.tensor.placement_types import Replicate, Shard, _StridedShard
+
+    assert list(map(private.split_factor, (Replicate(), Shard(0), _StridedShard(0, split_factor=3)))) == [1, 1, 3]
+    assert issubclass(module(private.SHARDED_TENSORS).ShardedTensor, torch.Tensor)
+
+
 @pytest.mark.parametrize("reduce_dtype", [None, torch.float64])
 def test_fsdp2s_unreduced_gradients(reduce_dtype, mesh):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -176,11 +184,14 @@ def test_fsdp2s_unreduced_gradients(reduce_dtype, mesh):
         assert len(list(private.unreduced_gradients(model))) == count
 
 
-def test_a_groups_store_and_device(mesh):
+def test_a_groups_store_and_a_gloo_group_beside_it(mesh):
     store = private.store_of(dist.group.WORLD)
     store.set("key", b"value")
     assert (store.check(["key"]), store.get("key"), store.delete_key("key")) == (True, b"value", True)
-    assert str(private.device_for_collectives(dist.group.WORLD)) == "cpu"
+    limit, values = datetime.timedelta(seconds=60), torch.tensor([3])
+    gloo = private.gloo_group(store, "beside", 0, 1, limit)
+    work = private.start_maximum(gloo, values, limit)
+    assert (work.wait(limit), work.is_completed(), values.tolist()) == (True, True, [3])
 
 
 def test_a_worker_installs_its_signal_handlers_through_the_function_that_we_wrap(tmp_path, monkeypatch):

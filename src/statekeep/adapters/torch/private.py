@@ -19,6 +19,9 @@ CHILDREN_NOT_IN_KEYS = WRAPPER_CHILDREN[1:]
 EXTRA_STATE_SUFFIX = "_extra_state"
 """Ends the key under which a state dict has what `get_extra_state` gave."""
 
+SHARDED_TENSORS = "torch.distributed._shard.sharded_tensor"
+"""The module that has `ShardedTensor`."""
+
 
 def module_versions(state_dict: Any) -> dict[str, Any]:
     """For each submodule's name, what it recorded for its own `load_state_dict`, such as its version."""

@@ -10,14 +10,34 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+CALLER_CHANNEL = 0
+SAVE_CHANNELS = 500
+"""They are numbered from 1. MPI promises only so many tags."""
+PULSE_CHANNEL = SAVE_CHANNELS + 1
 
-def poll(attempt: Callable[[], T], deadline: float) -> T:
-    """Call `attempt` until its result is true or the deadline has passed, and return its last result."""
-    pause = 0.00005
-    while not (result := attempt()) and time.monotonic() <= deadline:
+
+def poll(attempt: Callable[[], T], gives_up: Callable[[], bool], ranks: int = 1) -> T:
+    """Call `attempt` until its result is true, and return its last result. In a large job, each rank polls slower."""
+    crowd = max(1, ranks / 100)
+    pause = 0.00005 * crowd
+    while not (result := attempt()) and not gives_up():
         time.sleep(pause)
-        pause = min(pause * 1.3, 0.01)
+        pause = min(pause * 1.3, 0.01 * crowd, 0.5)
     return result
+
+
+class Reducer(abc.ABC):
+    """A real collective on the host, which finds the largest that any rank gave of each number."""
+
+    @abc.abstractmethod
+    def start(self, numbers: list[int]) -> None: ...
+
+    @abc.abstractmethod
+    def wait(self, seconds: float) -> list[int] | None:
+        """None if it has not ended yet. Raises a RuntimeError if it has failed."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """It may never end, and that must not keep the process from exiting."""
 
 
 class Transport(abc.ABC):
@@ -42,9 +62,12 @@ class Transport(abc.ABC):
     def delivered(self, channel: int, to: int) -> bool:
         """Whether this process may exit without the last message to that rank being lost."""
 
-    @abc.abstractmethod
-    def maximum(self, numbers: list[int], timeout: float) -> list[int]:
-        """A real collective, for the training loop's thread alone: it is cheap enough for every step."""
+    def open_reducer(self, name: str, timeout: float) -> Reducer | None:
+        """Every rank calls this at once, with one new name. With None, messages do the reducer's work.
+
+        The text of a RuntimeError follows "Rank 3", and ends with advice.
+        """
+        return None
 
     def isolate(self) -> None:  # noqa: B027
         """Once every rank is known to be here, move off the caller's own communicator."""

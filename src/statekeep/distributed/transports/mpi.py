@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from statekeep.distributed.transports.base import Transport, poll
+from statekeep.distributed.transports.base import Reducer, Transport, poll
 
 
 def connect(group: object) -> Transport | None:
@@ -26,7 +26,6 @@ class MpiTransport(Transport):
         self.rank, self.size = communicator.Get_rank(), communicator.Get_size()
         self.allows_threads = self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
         self._sending: dict[tuple[int, int], list[tuple[Any, bytes]]] = collections.defaultdict(list)
-        self._unfinished: object = None
 
     def isolate(self) -> None:
         self._comm, self.is_isolated = self._comm.Dup(), True
@@ -49,10 +48,22 @@ class MpiTransport(Transport):
         pending[:] = [item for item in pending if not item[0].Test()]
         return not pending
 
-    def maximum(self, numbers: list[int], timeout: float) -> list[int]:
+    def open_reducer(self, name: str, timeout: float) -> Reducer:
+        return _MpiReducer(self._mpi, self._comm)
+
+
+class _MpiReducer(Reducer):
+    def __init__(self, mpi: Any, communicator: Any) -> None:
+        self._mpi, self._comm = mpi, communicator
+        self._started: list[tuple[Any, Any]] = []
+        """Requests and their values. MPI may yet write to those of one that was abandoned."""
+
+    def start(self, numbers: list[int]) -> None:
         values = np.array(numbers, np.int64)
-        request = self._comm.Iallreduce(self._mpi.IN_PLACE, values, self._mpi.MAX)
-        if not poll(request.Test, time.monotonic() + timeout):
-            self._unfinished = request, values  # MPI may yet write to it.
-            raise RuntimeError("A rank did not join the reduction.")
-        return list(values.tolist())
+        self._started.append((self._comm.Iallreduce(self._mpi.IN_PLACE, values, self._mpi.MAX), values))
+
+    def wait(self, seconds: float) -> list[int] | None:
+        deadline = time.monotonic() + seconds
+        if not poll(self._started[-1][0].Test, lambda: time.monotonic() > deadline):
+            return None
+        return list(self._started.pop()[1].tolist())

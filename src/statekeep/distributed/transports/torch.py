@@ -1,13 +1,15 @@
 """Messages between the ranks of a PyTorch process group."""
 
 import collections
+import contextlib
+import ctypes
 import datetime
 import os
 import sys
 from typing import Any
 
 from statekeep.adapters.torch import private
-from statekeep.distributed.transports.base import Transport
+from statekeep.distributed.transports.base import Reducer, Transport
 
 
 def connect(group: object) -> Transport | None:
@@ -25,8 +27,6 @@ class TorchTransport(Transport):
     """Through the key-value store that the process group was set up with."""
 
     def __init__(self, group: Any) -> None:
-        self._dist: Any = sys.modules["torch.distributed"]
-        self._group = group
         self.rank, self.size = group.rank(), group.size()
         self._store = private.store_of(group)
         # torchrun's store outlives the workers that it restarts.
@@ -63,9 +63,39 @@ class TorchTransport(Transport):
     def delivered(self, channel: int, to: int) -> bool:
         return not self._store.check([self._key((channel, self.rank, to), -1)])
 
-    def maximum(self, numbers: list[int], timeout: float) -> list[int]:
-        device = private.device_for_collectives(self._group)
-        values = sys.modules["torch"].tensor(numbers, device=device)
-        work = self._dist.all_reduce(values, self._dist.ReduceOp.MAX, self._group, async_op=True)
-        work.wait(datetime.timedelta(seconds=timeout))
-        return list(values.tolist())
+    def open_reducer(self, name: str, timeout: float) -> Reducer:
+        """A gloo group of its own, whatever the group's backend is. Only the group's ranks take part in making it."""
+        try:
+            prefix, limit = f"{self._prefix}/{name}", datetime.timedelta(seconds=timeout)
+            return _GlooReducer(private.gloo_group(self._store, prefix, self.rank, self.size, limit))
+        except (RuntimeError, ValueError) as error:
+            raise RuntimeError(
+                f"could not join a gloo group ({str(error).strip().partition(chr(10))[0]}). Set GLOO_SOCKET_IFNAME to "
+                "a network interface by which the machines reach each other."
+            ) from error
+
+
+class _GlooReducer(Reducer):
+    _NO_LIMIT = datetime.timedelta(days=20)
+    """Whoever waits decides when to give up."""
+
+    def __init__(self, group: Any) -> None:
+        self._torch: Any = sys.modules["torch"]
+        self._group = group
+        self._work: Any = None
+        self._values: Any = None
+
+    def start(self, numbers: list[int]) -> None:
+        self._values = self._torch.tensor(numbers, device="cpu")
+        self._work = private.start_maximum(self._group, self._values, self._NO_LIMIT)
+
+    def wait(self, seconds: float) -> list[int] | None:
+        with contextlib.suppress(RuntimeError):  # Running out of time raises too, and leaves the work under way.
+            self._work.wait(datetime.timedelta(seconds=seconds))
+        if not self._work.is_completed():
+            return None
+        self._work.wait()
+        return list(self._values.tolist())
+
+    def abandon(self) -> None:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))  # Its destructor would wait for the work.

@@ -1,6 +1,7 @@
 """Turn a stop signal into a flag."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterable, Iterator
@@ -15,10 +16,12 @@ class StopSignals:
         self._signals = list(dict.fromkeys(signal.Signals(number) for number in signals))
         self._board: Board | None = None
         self.received: int | None = None
+        self.ranks_may_leave = False
+        """Whether the job is ending, so that a rank which has gone may simply have finished first."""
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
-        self.received = None
+        self.received, self.ranks_may_leave = None, False
         with contextlib.ExitStack() as undo:
             if threading.current_thread() is threading.main_thread() and self._signals:
                 self._catch(undo)
@@ -35,6 +38,15 @@ class StopSignals:
             earlier[int(number)] = signal.SIG_DFL if handler is None else handler
             undo.callback(signal.signal, number, earlier[number])
         undo.enter_context(children.shielding(self._board and self._board.notice, self._note, earlier))
+
+    def pending(self) -> int | None:
+        """For another thread. On Linux it knows of a signal even while the main thread is stuck in a C call."""
+        if self.received or (board := self._board) is None:
+            return self.received
+        with contextlib.suppress(OSError):  # The run may just have ended.
+            posted = os.pread(board.fd, os.fstat(board.fd).st_size, 0)
+            return next((number for number in self._signals if number in posted), None)
+        return None
 
     def note_saved(self) -> None:
         """The save that a signal asked for is durable, so the children need not hold out much longer."""

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from statekeep.errors import CheckpointError, require
-from statekeep.runtime import threads
+from statekeep.runtime import progress, threads
 from statekeep.storage.base import no_guard, patience
 from statekeep.storage.bucket import credentials
 
@@ -108,6 +108,7 @@ class Client:
                 pause = min(2 * pause, 3)
             else:
                 self._has_worked = True
+                progress.note_work()
                 return result
 
     def _translated(self, where: str, call: Callable[[], T]) -> T:

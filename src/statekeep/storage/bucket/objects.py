@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple, TypeVar, cast
 
 from statekeep.errors import CheckpointError, ReplacedError, require
-from statekeep.runtime import copying, threads
+from statekeep.runtime import copying, progress, threads
 from statekeep.storage.base import impatiently, no_guard
 from statekeep.storage.bucket.client import Changed, Kind, client_for
 from statekeep.storage.files import ForwardStream, Reader, Writer
@@ -208,6 +208,7 @@ class _MultipartUpload:
             with contextlib.suppress(queue.Empty):
                 self._room.get(timeout=0.05)
                 self._chunks.put(chunk)
+                progress.note_work()
                 return
         self._put.result()
 

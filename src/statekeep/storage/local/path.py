@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Literal
 
+from statekeep.runtime import progress
 from statekeep.storage.base import Lock, Path, Place, exists_error, no_guard
 from statekeep.storage.fileobject import StreamReader, StreamWriter
 from statekeep.storage.files import Reader, Writer
@@ -110,6 +111,7 @@ class LocalPath(Path):
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._absolute)
+        progress.note_work()
 
     def compare_and_swap(
         self, update: Callable[[bytes | None], bytes], *, read_only: bool = False, guard: Callable[[], None] = no_guard

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, TypeVar, cast
 
 from statekeep.errors import CheckpointError
-from statekeep.runtime import buffers, threads
+from statekeep.runtime import buffers, progress, threads
 from statekeep.runtime.buffers import BLOCK, PAGE
 from statekeep.storage import owner
 from statekeep.storage.files import NeedsWritesInOrder, Writer
@@ -150,6 +150,7 @@ class LocalWriter(Writer):
                 self._direct = False
             else:
                 data, offset = data[count:], offset + count
+                progress.note_work()
 
     def commit(self) -> None:
         fd = self._file.fd
@@ -165,6 +166,7 @@ class LocalWriter(Writer):
         if self._read_only:
             os.chmod(self._file.path, stat.S_IMODE(os.fstat(fd).st_mode) & ~0o222)
         system.sync_file(fd)
+        progress.note_work()
         if self._is_append_only:
             os.close(os.dup(fd))  # Such a mount finishes its upload, and tells of any failure, on a close.
         if self._file.path != self._path:

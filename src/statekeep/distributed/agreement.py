@@ -1,0 +1,94 @@
+"""The ranks' agreement on a few numbers. It is cheap enough for every step, and uses no device."""
+
+import functools
+import os
+import time
+
+from statekeep.distributed.exchange import Exchange, JointWork, roll_call
+from statekeep.distributed.pulse import Doubt, Listener, pulse_of
+from statekeep.distributed.transports.base import CALLER_CHANNEL, Reducer, Transport
+from statekeep.errors import CheckpointError, warn
+from statekeep.runtime import threads
+
+PURPOSE = "agree on a save point"
+
+_SLICE = 0.1
+"""A signal's handler cannot run while a collective is being waited for, so that is done a little at a time."""
+
+_ROLL_CALL = 10.0
+
+
+class _FailedConnection(Listener):
+    def doubt(self) -> Doubt:
+        return Doubt.MUCH
+
+
+class Agreement:
+    """For the training loop's thread alone."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self._pulse = transport, pulse_of(transport)
+        self._reducer: Reducer | None = None
+        self._has_connected = False
+
+    def maximum(self, numbers: list[int], timeout: float) -> list[int]:
+        if not self._has_connected:
+            self._reducer, self._has_connected = self._connect(timeout), True
+        if self._reducer is not None:
+            return self._reduce(self._reducer, numbers, timeout)
+        with self._exchange(timeout) as exchange:
+            given = exchange.gather(numbers, list[int])
+            return exchange.scatter(given and [list(map(max, zip(*given, strict=True)))] * len(given), list[int])
+
+    def _exchange(self, timeout: float) -> Exchange:
+        return Exchange(self._transport, PURPOSE, CALLER_CHANNEL, timeout, follows_the_program=True)
+
+    def _connect(self, timeout: float) -> Reducer | None:
+        """Either every rank gets a reducer, or none does."""
+        transport = self._transport
+        with self._exchange(timeout) as exchange:
+            arrived = exchange.gather("", str)
+            name = exchange.scatter(arrived and [os.urandom(8).hex()] * transport.size, str)
+        with self._exchange(timeout) as exchange:
+            limit = min(timeout / 2, 30 + transport.size / 50)
+            reducer, failure = None, ""
+            try:
+                reducer = threads.Detached(lambda: transport.open_reducer(name, limit)).result()
+            except RuntimeError as error:
+                failure = f"Rank {transport.rank} {error}"
+            failures = exchange.gather(failure, str)
+            failure = exchange.scatter(failures and [next(filter(None, failures), "")] * transport.size, str)
+        if failure and transport.rank == 0:
+            warn(f"{failure} Until then, the ranks agree at each save point through their store, which is slower.")
+        return None if failure else reducer
+
+    def _reduce(self, reducer: Reducer, numbers: list[int], timeout: float) -> list[int]:
+        since = time.monotonic()
+        try:
+            reducer.start(numbers)
+            if (result := reducer.wait(_SLICE)) is None:
+                with self._pulse.beating_for(JointWork(timeout, is_holding_up_the_job=False)):
+                    while (result := reducer.wait(_SLICE)) is None and not self._pulse.is_in_vain(timeout, since):
+                        pass
+        except RuntimeError as error:
+            reducer.abandon()
+            with self._pulse.beating_for(_FailedConnection(timeout)):
+                raise self._error(timeout, "a connection between them failed.") from error
+        except BaseException:
+            reducer.abandon()
+            raise
+        if result is None:
+            reducer.abandon()
+            raise self._error(timeout, f"not all of them arrived within {timeout:g} s.")
+        return result
+
+    def _error(self, timeout: float, cause: str) -> CheckpointError:
+        """If a rank is missing, this raises an error that names it."""
+        roll_call(self._transport, PURPOSE, min(timeout, _ROLL_CALL))
+        self._transport.broken = f"could not {PURPOSE}: {cause}"
+        return CheckpointError(f"The ranks {self._transport.broken}")
+
+
+@functools.cache
+def agreement_of(transport: Transport) -> Agreement:
+    return Agreement(transport)
