@@ -39,8 +39,8 @@ test-packaging: .venv/dev
 	tests/packaging/run.sh
 
 test-oldest: .envs/oldest/.ready
-	.envs/oldest/bin/python -m pytest -q -n 3 tests/distributed/test_torch_ranks.py tests/run \
-		tests/integrations tests/adapters tests/formats/test_writing.py -k "not test_numpy_programs"
+	.envs/oldest/bin/python -m pytest -q -n 3 tests/distributed/test_torch_ranks.py tests/distributed/test_jax_processes.py \
+		tests/run tests/integrations tests/adapters tests/formats/test_writing.py -k "not test_numpy_programs"
 
 fuzz: .venv/dev
 	PYTHONPATH=tests $(BIN)/python tests/support/fuzz.py 0 200000

@@ -1,4 +1,4 @@
-"""GPT-2 with AdamW, sharded over two ranks: save, and restore into another sharding, beside DCP."""
+"""GPT-2 with AdamW, on two ranks: save it replicated and sharded, and restore into another sharding, beside DCP."""
 
 import os
 import sys
@@ -33,7 +33,8 @@ def main():
         return common.seconds(lambda: (dist.barrier(), work(), dist.barrier()))
 
     def case(save, restore):
-        row = {"save": timed(save, common.remove)}
+        row = {"save, replicated": timed(lambda: save(tensors), common.remove)}
+        row["save, sharded"] = timed(lambda: save(rows), common.remove)
         probe.zero_()
         row["restore, same sharding"] = timed(lambda: restore(rows), common.evict)
         row["restore, rows to columns"] = timed(lambda: restore(columns), common.evict)
@@ -42,10 +43,10 @@ def main():
 
     cases = {
         "statekeep": lambda: case(
-            lambda: sk.save(rows, path, group=world), lambda to: sk.restore(to, path, group=world)
+            lambda state: sk.save(state, path, group=world), lambda to: sk.restore(to, path, group=world)
         ),
         "DCP": lambda: case(
-            lambda: dcp.save(rows, storage_writer=dcp.FileSystemWriter(path, thread_count=2)),
+            lambda state: dcp.save(state, storage_writer=dcp.FileSystemWriter(path, thread_count=2)),
             lambda to: dcp.load(to, checkpoint_id=path),
         ),
     }
