@@ -179,7 +179,7 @@ def _restore(
                 raise MismatchError(f"{error}\n{advice}") from None
             raise
         found = matched.findings
-        found.warnings += shares.own_values.check(matched.snapshot, found.restored, found.sharded)
+        found.warnings += shares.check(matched.snapshot, found.restored, found.sharded)
         if not found.restored and (found.missing or found.mismatched or found.left_out):
             found.warnings.append(hints.warning_of_nothing_restored(matched))
         selection.name_filter.warn_of_unused()

@@ -1,6 +1,6 @@
 """Cut from a checkpoint's tree what is other ranks' alone, and put its groups in the order of this rank's."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -12,24 +12,59 @@ from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Node, key_name, prefix_of
 
 _GONE: Node = object()
+_AS_NONE = "\0none"
+_BESIDE = "\0beside "
 
 
-def claim(name: str, parameter: str = "") -> int:
-    """To an entry, or to the slots of a parameter in the optimizer of that name."""
-    return xxh3_64_intdigest(f"{name}\0{parameter}".encode(errors="surrogatepass"))
+def _claim(name: str, detail: str = "") -> int:
+    """To an entry. With a detail: to have None there, or an optimizer that trains an array, or is only beside it."""
+    return xxh3_64_intdigest(f"{name}\0{detail}".encode(errors="surrogatepass"))
+
+
+def claims_of(target: Node) -> list[int]:
+    """Hashes of all that it has a place for."""
+    leaves = trees.leaves(target)
+    claims = [_claim(name, _AS_NONE if leaf is None else "") for name, leaf in leaves.items()]
+    found, ties = optimizers.find(target), _Ties(leaves)
+    weights = arrays_outside_optimizers(target) if found else ()
+    for name, optimizer in found.items():
+        claims += [_claim(name, _BESIDE + weight) for weight in weights]
+        claims += [_claim(name, tied) for each in optimizers.parameters_of(optimizer) for tied in ties.of(each.name)]
+    return claims
+
+
+def arrays_outside_optimizers(tree: Node) -> set[str]:
+    rest = trees.replaced(tree, dict.fromkeys(optimizers.find(tree)))
+    return {name for name, leaf in trees.leaves(rest).items() if type(leaf) is Array}
+
+
+class _Ties:
+    def __init__(self, leaves: dict[str, Node]) -> None:
+        self._leaves, self._names = leaves, dict[Array, list[str]]()
+        for name, leaf in leaves.items():
+            if type(leaf) is Array:
+                self._names.setdefault(leaf, []).append(name)
+
+    def of(self, name: str | None) -> list[str]:
+        """All the names of this entry."""
+        leaf = self._leaves.get(name or "")
+        return self._names[leaf] if type(leaf) is Array else [name] if name else []
 
 
 class Others(NamedTuple):
     """What tells that an entry is another rank's."""
 
-    claims: Collection[int]
-    """To all that the ranks have a place for."""
-    not_held: Collection[str]
-    """The names that this rank did not have at the save."""
-    is_same_size: bool
+    claims: Collection[int] = ()
+    """Those of all ranks. It is empty if they all have the same."""
+    not_held: Collection[str] = ()
+    """The names that this rank did not have at the save, if that was by as many ranks."""
+    is_same_size: bool = False
+
+    def claim(self, name: str, detail: str = "") -> bool:
+        return _claim(name, detail) in self.claims
 
     def have(self, name: str) -> bool:
-        return name in self.not_held or claim(name) in self.claims
+        return name in self.not_held or self.claim(name)
 
 
 class _Grouping(NamedTuple):
@@ -38,107 +73,122 @@ class _Grouping(NamedTuple):
 
 
 class Cutter:
-    """Without `others`, nothing is cut, and only the schedulers' lists are put in order."""
-
-    def __init__(self, stored: Branch, target: Node, others: Others | None) -> None:
-        self._others = others or Others((), (), False)
-        self._stored, self._own = trees.leaves(stored), trees.leaves(target)
+    def __init__(self, stored: Branch, target: Node, others: Others) -> None:
+        self._others, self._own = others, trees.leaves(target)
         self._own_branches = dict(trees.branches(target))
+        self._stored_ties, self._own_ties = _Ties(trees.leaves(stored)), _Ties(self._own)
         self._optimizers, self._own_optimizers = optimizers.find(stored), optimizers.find(target)
-        self._lists = schedulers.StoredLists(stored, schedulers.lists_in(target, self._own_optimizers))
-        self._names_of: dict[Array, list[str]] = {}
-        for name, leaf in self._stored.items():
-            if type(leaf) is Array:
-                self._names_of.setdefault(leaf, []).append(name)
+        own_lists = schedulers.lists_in(target, self._own_optimizers)
+        self._lists = schedulers.StoredLists(stored, self._optimizers, own_lists)
         self._groups: dict[str, list[int]] = {}
-        """For each group of each of the target's optimizers, the stored one that it takes after."""
+        """For each group that each of the target's optimizers is to have, the stored one that it takes after."""
         both = (name for name in self._optimizers if name in self._own_optimizers)
-        self._cut_optimizers = {name: self._cut_optimizer(self._optimizers[name], name) for name in both}
+        self._ready = {name: self._cut_optimizer(self._optimizers[name], name) for name in both}
+        self._ready |= self._lists.in_order(self._groups)
 
         self.placeholders: list[str] = []
         """The names at which the target has None, and other ranks have state."""
-        self.tree = trees.replaced(self._cut(stored, None) if others else stored, self._lists.in_order(self._groups))
+        self.tree = self._cut(stored, None) if others.claims or others.not_held else trees.replaced(stored, self._ready)
         self.lists_left_in_place = self._lists.left_in_place(self._groups)
 
     def _cut(self, node: Node, name: str | None) -> Node:
+        is_own = name in self._own or name in self._own_branches
         if name is not None:
-            is_own = name in self._own or name in self._own_branches
             if name in self._own and self._own[name] is None:
                 return self._for_placeholder(node, name)
-            if name in self._cut_optimizers:
-                return self._cut_optimizers[name]
-            if type(node) is not Branch or not node.items:
-                return _GONE if not is_own and self._others.have(name) else node
-            if name in self._optimizers and name not in self._own_branches:
-                return _GONE if self._others.have(f"{name}/param_groups/0/params") else node
-            if schedulers.is_scheduler(node) and not is_own:
-                return _GONE if any(self._others.have(f"{name}/{inner}") for inner in trees.leaves(node)) else node
+            if name in self._ready:
+                return self._ready[name]
+            if not is_own and self._is_all_others(node, name):
+                return _GONE
+            if type(node) is not Branch or not node.items or (name in self._optimizers and not is_own):
+                return node
         prefix = prefix_of(name)
         items = {key: self._cut(child, prefix + key_name(key)) for key, child in node.items.items()}
         items = {key: child for key, child in items.items() if child is not _GONE}
-        return node.with_items(items) if items or name in self._own_branches or name in self._own else _GONE
+        return node.with_items(items) if items or is_own else _GONE
+
+    def _is_all_others(self, node: Node, name: str) -> bool:
+        others = self._others
+        if others.have(name):
+            return True
+        if name in self._optimizers or schedulers.is_scheduler(node):  # Some of their entries are in no fresh one.
+            return others.claim(name, _AS_NONE) or any(others.have(each) for each, _ in _leaves(node, name))
+        return others.claim(name, _AS_NONE) and not any(others.claim(each) for each, _ in _leaves(node, name))
 
     def _for_placeholder(self, node: Node, name: str) -> Node:
         """None otherwise takes whatever the file has, so it is left alone only for what others have a place for."""
-        leaves = {f"{name}/{inner}".rstrip("/"): leaf for inner, leaf in trees.leaves(node).items()}
+        others, leaves = self._others, list(_leaves(node, name))
+        was_own = others.is_same_size and not any(each in others.not_held for each, _ in leaves)
         is_object = name in self._optimizers or schedulers.is_scheduler(node)
-        was_own = self._others.is_same_size and not any(each in self._others.not_held for each in leaves)
-        if type(node) is not Branch or (was_own and not is_object):
-            leaves = {each: leaf for each, leaf in leaves.items() if type(leaf) is Array}
-        if not any(map(self._others.have, leaves)):
+        takes_values = type(node) is not Branch or (was_own and not is_object)
+        if not any(others.claim(each) for each, leaf in leaves if type(leaf) is Array or not takes_values):
             return node
         self.placeholders.append(name)
         return _GONE
 
-    def _tied_names(self, name: str | None) -> list[str]:
-        """In the checkpoint."""
-        leaf = self._stored.get(name or "")
-        return self._names_of[leaf] if type(leaf) is Array else [name] if name else []
-
     def _cut_optimizer(self, stored: Branch, name: str) -> Branch:
         wanted = optimizers.names_by_group(self._own_optimizers[name])
         own = {each for names in wanted for each in names if each}
-        own_arrays = {id(leaf) for each in own if type(leaf := self._own.get(each)) is Array}
         kept, dropped = [], set()
         for parameter in optimizers.parameters_of(stored):
-            names = self._tied_names(parameter.name)
+            names = self._stored_ties.of(parameter.name)
             if found := [parameter._replace(name=each) for each in names if each in own]:
                 kept.append(found[0])
-            elif any(self._is_trained_elsewhere(name, each, own_arrays) for each in names):
+            elif any(self._is_trained_elsewhere(name, each, own) for each in names):
                 dropped.add(parameter.key)
             else:
                 kept.append(parameter)
         groups = optimizers.groups_of(stored)
         settings = [optimizers.settings_hash(group, self._lists.of_group(name, n)) for n, group in enumerate(groups)]
-        as_own = _grouped_as(wanted, settings, kept)
-        if as_own is not None:
-            self._groups[name] = [each.stored_number for each in as_own]
+        held = [n for n in range(len(groups)) if f"{name}/param_groups/{n}/params" not in self._others.not_held]
+        as_own = _grouped_as(wanted, settings, kept, held)
         if not dropped and optimizers.JOINED not in stored.attrs and not self._others.claims:
+            if as_own is not None and len(as_own) == len(groups):
+                self._groups[name] = [each.stored_number for each in as_own]
             return stored
+        grouping = as_own or _grouped_as_stored(len(groups), kept)
+        self._groups[name] = [each.stored_number for each in grouping]
         state = stored.items["state"]
         slots = {key: slots for key, slots in state.items.items() if key not in dropped}
-        grouping = as_own or _grouped_as_stored(len(groups), kept)
         new_groups = [(groups[number], members) for number, members in grouping]
         return optimizers.with_groups(stored, Branch(state.kind, slots, state.attrs), new_groups)
 
-    def _is_trained_elsewhere(self, optimizer: str, name: str, own_arrays: Collection[int]) -> bool:
+    def _is_trained_elsewhere(self, optimizer: str, name: str, own: Collection[str]) -> bool:
         """On another rank, or here under another name: two stages' copies of a weight are one in a single process."""
+        others = self._others
         if name in self._own:
-            return id(self._own[name]) in own_arrays or claim(optimizer, name) in self._others.claims
-        return self._others.have(name)
+            return others.claim(optimizer, name) or any(each in own for each in self._own_ties.of(name))
+        # A rank that has the weight and the optimizer will say so if they do not fit.
+        return others.claim(optimizer, _BESIDE + name) or (name in others.not_held and not others.claim(name))
+
+
+def _leaves(node: Node, name: str) -> Iterator[tuple[str, Node]]:
+    if type(node) is Branch and node.items:
+        return ((f"{name}/{inner}", leaf) for inner, leaf in trees.leaves(node).items())
+    return iter([(name, node)])
 
 
 def _grouped_as(
-    wanted: Iterable[list[str | None]], settings: Sequence[int], parameters: list[Parameter]
+    wanted: list[list[str | None]], settings: Sequence[int], parameters: list[Parameter], held: list[int]
 ) -> list[_Grouping] | None:
-    """None unless these are just the stored parameters, and those of each group were saved with equal settings."""
-    by_name, found = {each.name: each for each in parameters}, []
-    for number, names in enumerate(wanted):
-        members = [by_name.pop(name) for name in names if name in by_name]
-        if len(members) < len(names) or len({settings[each.group] for each in members}) > 1:
-            return None
-        found.append(_Grouping(members[0].group if members else min(number, len(settings) - 1), members))
-    return found if sum(len(each.members) for each in found) == len(parameters) else None
+    """None unless these are just the stored parameters, and those of each group were saved with equal settings.
+
+    An empty group takes after one of the `held` ones that is left over, and if it can, after the one in its place.
+    """
+    by_name = {each.name: each for each in parameters}
+    groups = [[by_name.pop(name) for name in names if name in by_name] for names in wanted]
+    if not sum(map(len, wanted)) == sum(map(len, groups)) == len(parameters):
+        return None
+    if any(len({settings[each.group] for each in members}) > 1 for members in groups):
+        return None
+    numbers = {place: members[0].group for place, members in enumerate(groups) if members}
+    spare = sorted(set(held).difference(numbers.values()))
+    numbers |= {place: place for place in spare if place < len(groups) and place not in numbers}
+    rest = iter(sorted(set(spare).difference(numbers.values())))
+    return [
+        _Grouping(numbers[place] if place in numbers else next(rest, 0), members)
+        for place, members in enumerate(groups)
+    ]
 
 
 def _grouped_as_stored(count: int, parameters: list[Parameter]) -> list[_Grouping]:

@@ -60,9 +60,8 @@ class Plan:
             for name, child in report.per_rank_trees.items():
                 nodes[name].items[rank] = msgspec.Raw(child)
         tree = trees.replaced(union.snapshot.tree, nodes)
-        return trees.replaced(
-            tree, {name: each.filled_in(subtree(tree, name)) for name, each in self.optimizers.items()}
-        )
+        joined = {name: each.filled_in(subtree(tree, name)) for name, each in self.optimizers.items()}
+        return trees.replaced(tree, joined | schedulers.filled_in(tree) if joined else {})
 
     def _note_values(self, reports: Sequence[Report], record: RanksRecord) -> None:
         union, in_objects = self.holdings.union, set()

@@ -107,7 +107,8 @@ def names_by_group(optimizer: Branch) -> list[list[str | None]]:
 
 def outline_of(optimizer: Branch, scheduled: Sequence[Sequence[Node]]) -> list[GroupOutline]:
     """`scheduled` has what `settings_hash` takes for each group."""
-    outlines = [GroupOutline([], {}, settings_hash(*pair)) for pair in zip(groups_of(optimizer), scheduled, strict=True)]
+    pairs = zip(groups_of(optimizer), scheduled, strict=True)
+    outlines = [GroupOutline([], {}, settings_hash(*pair)) for pair in pairs]
     for parameter in parameters_of(optimizer):
         outlines[parameter.group].parameters.append(parameter.name)
         for key, fact in parameter.facts.items():

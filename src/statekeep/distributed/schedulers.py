@@ -9,9 +9,9 @@ from statekeep.snapshot.tree import Branch, Node, key_name, prefix_of
 from statekeep.snapshot.values import is_plain
 
 _SCHEDULES = "schedules"
-"""A scheduler's attribute: the name of its optimizer's first parameter."""
+"""A scheduler's attribute: the name of its optimizer."""
 _BY_GROUP = "by group"
-"""The attribute of a list that is on its way to being joined."""
+"""The attribute of a list whose keys are the numbers of a joined optimizer's groups."""
 
 _FOR_EACH_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"}
 _FOR_EACH_PHASE = {"_schedulers", "_milestones", "_schedule_phases"}
@@ -28,19 +28,20 @@ def is_scheduler(node: Node) -> bool:
     return type(node) is Branch and _SCHEDULES in node.attrs
 
 
+def are_in(tree: Node) -> bool:
+    return any(True for _ in _schedulers(tree, None))
+
+
 def lists_in(tree: Node, found: Mapping[str, Branch]) -> dict[str, GroupList]:
     """By name, in a live state whose optimizers are `found`."""
-    by_first: dict[str | None, list[str]] = {}
-    for name, optimizer in found.items():
-        by_first.setdefault(optimizer.attrs["parameters"][0], []).append(name)
     lists = {}
     for name, scheduler in _schedulers(tree, None) if found else ():
-        if len(owners := by_first.get(scheduler.attrs[_SCHEDULES], [])) == 1:
-            count = len(optimizers.groups_of(found[owners[0]]))
-            for prefix, branch in ((prefix_of(at), each) for at, each in trees.branches(scheduler, name)):
+        if (optimizer := scheduler.attrs[_SCHEDULES]) in found:
+            count = len(optimizers.groups_of(found[optimizer]))
+            for at, branch in trees.branches(scheduler, name):
                 for key, node in branch.items.items():
-                    if key not in _FOR_EACH_PHASE and len(items := _items_of(node)) == count:
-                        lists[prefix + key_name(key)] = GroupList(owners[0], [*items.values()], key in _FOR_EACH_GROUP)
+                    if key not in _FOR_EACH_PHASE and len(items := [*_items_of(node).values()]) == count:
+                        lists[prefix_of(at) + key_name(key)] = GroupList(optimizer, items, key in _FOR_EACH_GROUP)
     return lists
 
 
@@ -53,13 +54,13 @@ def _schedulers(node: Node, name: str | None) -> Iterator[tuple[str | None, Bran
                 yield from _schedulers(child, prefix_of(name) + key_name(key))
 
 
-def are_in(tree: Node) -> bool:
-    return any(True for _ in _schedulers(tree, None))
+def _is_by_group(node: Node) -> bool:
+    return type(node) is Branch and _BY_GROUP in node.attrs
 
 
 def _items_of(node: Node) -> dict[int, Node]:
     if type(node) is Branch:
-        return node.items if node.kind == "list" or _BY_GROUP in node.attrs else {}
+        return node.items if node.kind == "list" or _is_by_group(node) else {}
     return dict(enumerate(node)) if type(node) is list else {}
 
 
@@ -85,12 +86,13 @@ def renumbered(tree: Node, found: Mapping[str, Branch], groups: Mapping[str, Seq
     }
 
 
-def filled_in(branches: Mapping[str | None, Branch]) -> dict[str, Node]:
+def filled_in(union: Node) -> dict[str, Node]:
     """The unions of the ranks' renumbered lists, as lists again. One with holes stays as it is."""
     return {
-        name: Branch("list", dict(sorted(branch.items.items())))
-        for name, branch in branches.items()
-        if name and _BY_GROUP in branch.attrs and len(branch.items) == max(branch.items) + 1
+        name: Branch("list", branch.items, branch.attrs)
+        for top, scheduler in _schedulers(union, None)
+        for name, branch in trees.branches(scheduler, top)
+        if name and _is_by_group(branch) and list(branch.items) == list(range(len(branch.items)))
     }
 
 
@@ -98,35 +100,45 @@ def filled_in(branches: Mapping[str | None, Branch]) -> dict[str, Node]:
 
 
 class StoredLists:
-    """The checkpoint's lists that go with those of a target."""
+    """The checkpoint's lists that go with those of a target. `found` are the checkpoint's optimizers."""
 
-    def __init__(self, stored: Node, own: Mapping[str, GroupList]) -> None:
-        nodes = {**trees.leaves(stored), **dict(trees.branches(stored))} if own else {}
-        self._own = own
-        self._stored = {name: items for name in own if (items := _items_of(nodes.get(name)))}
+    def __init__(self, stored: Node, found: Mapping[str, Branch], own: Mapping[str, GroupList]) -> None:
+        self._own = {name: each for name, each in own.items() if each.optimizer in found}
+        self._nodes = {**trees.leaves(stored), **dict(trees.branches(stored))} if own else {}
+        self._by_group = {
+            name: _items_of(node)
+            for name, each in self._own.items()
+            if each.is_known and _goes_by_groups_of(node := self._nodes.get(name), found[each.optimizer])
+        }
 
     def of_group(self, optimizer: str, number: int) -> list[Node]:
-        return [self._stored[name].get(number) for name in _known(self._own, optimizer) if name in self._stored]
+        return [self._by_group[name].get(number) for name in _known(self._own, optimizer) if name in self._by_group]
 
     def in_order(self, groups: Mapping[str, Sequence[int]]) -> dict[str, Node]:
-        """`groups` has, for each group of each optimizer, the stored one that it takes after."""
+        """`groups` has, for each group that each optimizer is to have, the stored one that it takes after."""
         found: dict[str, Node] = {}
-        for optimizer, numbers in groups.items():
-            for name, own in _known(self._own, optimizer).items():
-                if stored := self._stored.get(name):
-                    items = [stored.get(number, item) for number, item in zip(numbers, own, strict=True)]
-                    found[name] = items if is_plain(items) else Branch("list", dict(enumerate(items)))
+        for name, stored in self._by_group.items():
+            if (numbers := groups.get(self._own[name].optimizer)) is not None and stored.keys() >= set(numbers):
+                items = [stored[number] for number in numbers]
+                found[name] = items if is_plain(items) else Branch("list", dict(enumerate(items)))
         return found
 
     def left_in_place(self, groups: Mapping[str, Sequence[int]]) -> list[str]:
-        """The names of a subclass's lists that may have needed to follow the groups."""
+        """The names of the other lists that may have needed to follow the groups."""
         moved = {name for name, numbers in groups.items() if list(numbers) != list(range(len(numbers)))}
         return [
             name
             for name, each in self._own.items()
-            if not each.is_known
-            and (stored := list(self._stored.get(name, {}).values()))
+            if name not in self._by_group
             and each.optimizer in groups
+            and (stored := list(_items_of(self._nodes.get(name)).values()))
             and (each.optimizer in moved or len(stored) != len(each.items))
             and optimizers.hash_of(stored) != optimizers.hash_of(each.items)
         ]
+
+
+def _goes_by_groups_of(node: Node, optimizer: Branch) -> bool:
+    """A list is shorter if the optimizer was given a group after the scheduler was made."""
+    if optimizers.JOINED in optimizer.attrs:
+        return _is_by_group(node)
+    return len(_items_of(node)) == len(optimizers.groups_of(optimizer))

@@ -54,4 +54,5 @@ def read(
         )
         for at in ranks.differing
     }
-    return Ranks(ranks.count, differing, lambda rank: values.get(rank, {}), set(ranks.in_objects), not_held_by)
+    in_objects, were_alike = set(ranks.in_objects), not ranks.entries
+    return Ranks(ranks.count, differing, lambda rank: values.get(rank, {}), in_objects, not_held_by, were_alike)

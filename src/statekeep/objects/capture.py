@@ -36,6 +36,7 @@ def walk(state: object, name_filter: NameFilter, rank: int | None = None) -> Wal
     with gc_paused():
         tree = walker.visit(state, None)
         walker.record_parameter_names()
+        walker.record_schedulers(tree)
         marks.cut_slots(tree, walker.live)
     return Walked(state, tree, walker.live)
 
@@ -150,6 +151,19 @@ class _Walk:
             names = [self._first_name(parameter) for parameter in live.parameters or ()]
             if any(names):
                 branch.attrs = {**branch.attrs, "parameters": names}
+
+    def record_schedulers(self, tree: Node) -> None:
+        """Note with each its optimizer's name, so that its lists can follow the groups."""
+        optimizers = {id(live.owner): branch for branch, live in self.live.items() if "parameters" in branch.attrs}
+        scheduled = {
+            branch: optimizer
+            for branch, live in (self.live.items() if optimizers else ())
+            if live.role is Role.STATEFUL and live.parameters is None
+            if (optimizer := optimizers.get(id(getattr(live.owner, "__dict__", {}).get("optimizer"))))
+        }
+        names = {branch: name for name, branch in trees.branches(tree)} if scheduled else {}
+        for branch, optimizer in scheduled.items():
+            branch.attrs = {**branch.attrs, "schedules": names.get(optimizer)}
 
     def _first_name(self, value: object) -> str | None:
         array_type = adapters.array_type(value)

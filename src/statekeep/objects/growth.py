@@ -7,10 +7,11 @@ step in just those ways.
 
 import collections
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
 from statekeep.adapters import classes
 from statekeep.adapters import table as adapters
@@ -39,6 +40,8 @@ class Grown(msgspec.Struct, omit_defaults=True):
     """The same for what an array has besides its values, such as its device."""
     objects: dict[str, str] = {}
     """The entries that only the program can make, such as an optimizer, with their classes."""
+    arrangement: tuple[int, int] | None = None
+    """Hashes of what it had come to: the order of its models' and optimizers' parameters, and this rank's shards."""
 
     def renamed(self, rename: Callable[[str], str]) -> "Grown":
         def of(name: str) -> str:  # A pattern that is written for a branch's entries may need the slash.
@@ -96,6 +99,7 @@ class Outline:
         with gc_paused():
             entries = list(self._entries(walked))
             grown = Grown(sorted(outline.differences(self._form, self._form_of(walked))), self._rebound(entries))
+            grown.arrangement = _arrangement(entries, str)
             new = {difference.name for difference in grown.differences}.union(grown.rebound)
             self._note_new_entries(entries if new else [entry for entry in entries if entry.live], new, grown)
         if (root := walked.live.get(walked.tree)) and root.has_fixed_keys and _added_or_removed(grown):
@@ -135,6 +139,10 @@ class Outline:
             return not all(entry.node.attrs.get("parameters", [None]))
         return False
 
+    def arrangement(self, walked: Walked, as_stored: Callable[[str], str]) -> tuple[int, int] | None:
+        """As `Grown` would have it. `as_stored` gives the name that an entry had in a step."""
+        return _arrangement(self._entries(walked), as_stored)
+
     def compare(self, stored: Snapshot, grown: Grown) -> tuple[set[str], set[str]]:
         """Where a step differs from this outline: by its program's growth, and by an edit to the program."""
         found = outline.differences(self._form, outline.form_of(stored.tree))
@@ -145,6 +153,18 @@ class Outline:
         """Where the state, whatever has happened to it since it had this outline, differs from a stored one."""
         found = outline.differences(self._form_of(walked), outline.form_of(stored.tree))
         return {name for name, _ in found}.union(self._rebound(list(self._entries(walked))))
+
+
+def _arrangement(entries: Iterable[_Entry], as_stored: Callable[[str], str]) -> tuple[int, int] | None:
+    names: list[str | None] = []
+    shards = []
+    for entry in entries:
+        if type(entry.node) is Array and (entry.is_in_model or getattr(entry.value, "requires_grad", False)):
+            names.append(as_stored(entry.name))
+            shards.append(entry.node.boxes)
+        elif entry.live is not None and entry.live.parameters is not None:
+            names += [name and as_stored(name) for name in entry.node.attrs.get("parameters", ())]
+    return (xxh3_64_intdigest(ascii(names).encode()), xxh3_64_intdigest(ascii(shards).encode())) if names else None
 
 
 def classes_by_name(walked: Walked) -> dict[str, str]:

@@ -17,7 +17,7 @@ from statekeep.objects.capture import Walked, walk
 from statekeep.objects.growth import Grown, Outline
 from statekeep.objects.ledger import Findings
 from statekeep.objects.match import Match, match
-from statekeep.run import metadata
+from statekeep.run import metadata, other_layout
 from statekeep.run.earlier_weights import as_at_the_save_point
 from statekeep.run.history import log
 from statekeep.run.record import Progress, RankRecord, Resumed
@@ -26,6 +26,7 @@ from statekeep.run.state.fingerprints import fingerprints_of
 from statekeep.runtime.collector import gc_paused
 from statekeep.snapshot import selection
 from statekeep.snapshot import tree as trees
+from statekeep.snapshot.origin import Origin
 from statekeep.snapshot.renaming import renamed, renamer
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import Branch, Node, Snapshot, key_name, prefix_of
@@ -43,6 +44,7 @@ class _Fit(NamedTuple):
     is_partial: bool = False
     awaited: Mapping[str, str] = {}
     """The objects that the program has yet to make, with their classes."""
+    origin: Origin = Origin()
 
 
 class Restorer:
@@ -61,6 +63,8 @@ class Restorer:
         self._fit = _Fit(False, Grown(), set())
         self.initial: dict[str, int] = {}
         """The fingerprints of the state that the program starts with, if there is to be a replay."""
+        self._of_all_ranks: other_layout.ByName | None = None
+        """If the step that is being tried was saved by ranks with different names."""
 
     def walk(self) -> Walked:
         return walk(self._state, self._name_filter, None if self._group.is_local else self._group.rank)
@@ -82,17 +86,25 @@ class Restorer:
         group = self._group
 
         def read(stored: Snapshot) -> Resumed:
+            def record_of(rank: int) -> RankRecord:
+                return RankRecord.from_state(Builder(stored.source).build(by_rank.get(rank, by_rank[0])))
+
             with group.together("read the run's counters"):
                 items = {key: node for key, node in stored.tree.items[RUN_KEY].items.items() if key != LATER_KEY}
                 by_rank = items.pop("ranks").items
                 progress = Progress.from_state(Builder(stored.source).build(Branch("dict", items)))
-                record = RankRecord.from_state(Builder(stored.source).build(by_rank.get(group.rank, by_rank[0])))
-            resumed = Resumed(step, progress, record, len(by_rank), [])
+                record = record_of(group.rank)
+            resumed, self._of_all_ranks = Resumed(step, progress, record, len(by_rank), []), None
+            if stored.ranks is not None and not stored.ranks.were_alike:
+                self._of_all_ranks = other_layout.of_all_ranks(group, lambda at: record_of(at).notes, len(by_rank))
             if resumed.needs_replay and not self.initial:
                 with gc_paused():
                     self.initial = fingerprints_of(self.own_tree())
             shares = self._shares(stored)
             _, report = restore_together(group, lambda: self._first_match(shares, resumed))
+            if group.maximum(shares.has_moved)[0]:
+                self._fit_record_to_another_layout(resumed, stored)
+            self._check_gradients(resumed)
             if self._fit.is_renamed:
                 rename = renamer(self._settings.rename)
                 record.notes.switched = {rename(name): on for name, on in record.notes.switched.items()}
@@ -104,6 +116,36 @@ class Restorer:
             return dataclasses.replace(resumed, cast=report.cast)
 
         return read_with(step.place, group, read)
+
+    def _fit_record_to_another_layout(self, resumed: Resumed, stored: Snapshot) -> None:
+        record = resumed.rank_record
+        switched = self._of_all_ranks.switched if self._of_all_ranks else record.notes.switched
+        record.notes.switched = other_layout.with_tied_names(switched, stored.tree)
+        record.notes.ddp, record.gradients = [], []
+        if record.notes.journal is not None:
+            other_layout.forget_values_of_other_parts(record.notes.journal, self.own_tree())
+        if resumed.saved_ranks == self._group.size and self._group.rank == 0 and self.is_whole:
+            warn(
+                "The step was saved by ranks that held other parts of the state. The run goes on from the same place "
+                "in the epoch, without any gradients that were pending, and is no longer bit-identical."
+            )
+
+    def _check_gradients(self, resumed: Resumed) -> None:
+        """They are stored by position, so they are dropped if other parameters or shards are in those positions."""
+        record, group = resumed.rank_record, self._group
+        is_same_size, do_differ = resumed.saved_ranks == group.size, False
+        has_any = any(each["present"] for each in record.gradients)
+        if has_any and (stored := record.notes.grown.arrangement) is not None and self.is_whole:
+            order, shards = self.outline.arrangement(self.walk(), self._fit.origin.earlier_name)
+            do_differ = order != stored[0] or (is_same_size and shards != stored[1])
+        do_differ, were_pending = group.maximum(do_differ, any(each["pending"] for each in record.gradients))
+        if do_differ:
+            record.gradients = []
+        if do_differ and were_pending and is_same_size and group.rank == 0:
+            warn(
+                "The step has gradients that no optimizer step had used, and the parameters are now in another order "
+                "or sharded otherwise. The run goes on without them, and is no longer bit-identical."
+            )
 
     def _shares(self, stored: Snapshot) -> Shares:
         return Shares(self._group, stored, functools.cache(self.own_tree), loose_values_too=True)
@@ -121,7 +163,7 @@ class Restorer:
             self._log_what_is_left(matched)
         apply.check(matched, strict=False)
         found = matched.findings
-        found.warnings += shares.own_values.check(matched.snapshot, found.restored, found.sharded)
+        found.warnings += shares.check(matched.snapshot, found.restored, found.sharded)
         if spoiled := sorted(self._overwritten.intersection(matched.snapshot.excluded)):
             raise MismatchError(
                 f"{matched.snapshot.source} leaves out {printable(spoiled[0])}, which a damaged step has overwritten. "
@@ -138,7 +180,9 @@ class Restorer:
         self, shares: Shares, resumed: Resumed, *, is_renamed: bool, is_partial: bool = False
     ) -> tuple[_Fit, Match]:
         snapshot, grown = self._view(shares, self._name_filter, is_renamed=is_renamed), resumed.rank_record.notes.grown
+        grown = self._of_all_ranks.grown if shares.has_moved and self._of_all_ranks else grown
         grown = grown.renamed(renamer(self._settings.rename)) if is_renamed else grown
+        grown = other_layout.growth_within(grown, snapshot.tree) if shares.has_moved else grown
         changed, edits = self.outline.compare(snapshot, grown)
         classes = growth.classes_by_name(self.walk()) if grown.objects else {}
         journal = resumed.rank_record.notes.journal
@@ -155,7 +199,7 @@ class Restorer:
         matched = match(self._state, _overlaid(snapshot, absent), self._name_filter, leeway=leeway)
         if awaited and matched.findings.all_fit and not absent:
             awaited = {}  # The program has been changed to have them from the start.
-        return _Fit(is_renamed, grown, edits, is_partial, awaited), matched
+        return _Fit(is_renamed, grown, edits, is_partial, awaited, matched.snapshot.origin), matched
 
     def _view(self, shares: Shares, name_filter: NameFilter, *, is_renamed: bool) -> Snapshot:
         def select(stored: Snapshot) -> Snapshot:
@@ -221,6 +265,7 @@ class Restorer:
             restore_together(self._group, functools.partial(match_again, self._shares(stored)))
 
         read_with(resumed.step.place, self._group, read)
+        self._check_gradients(resumed)
 
 
 def is_within(name: str, branch: str) -> bool:

@@ -56,3 +56,5 @@ class Ranks:
     """Those of these names that are not loose values, which come from rank 0."""
     not_held_by: Callable[[int], Collection[str]]
     """The names of the entries that a rank did not have."""
+    were_alike: bool
+    """Whether all had the same entries."""

@@ -85,7 +85,7 @@ def select(
 def for_rank(snapshot: Snapshot, rank: int) -> Snapshot:
     """One process's view: each per-rank branch is replaced by that rank's child.
 
-    A rank that the save did not have gets rank 0's where the branch allows it, and otherwise the name counts
+    A rank that has no child gets the lowest rank's where the branch allows it, and otherwise the name counts
     as excluded.
     """
     if not any(branch.kind == "ranks" for _, branch in trees.branches(snapshot.tree)):
@@ -101,7 +101,7 @@ def _for_rank(node: Node, name: str | None, rank: int, absent: list[str]) -> Nod
         return node
     if node.kind == "ranks":
         if rank in node.items or (node.attrs.get("shared") and node.items):
-            return _for_rank(node.items.get(rank, node.items.get(0)), name, rank, absent)
+            return _for_rank(node.items.get(rank, next(iter(node.items.values()))), name, rank, absent)
         absent.append(name or "")
         return _ABSENT
     items = {key: _for_rank(child, prefix_of(name) + key_name(key), rank, absent) for key, child in node.items.items()}
