@@ -16,16 +16,20 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import MixedPrecision, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import MixedPrecision, ShardingStrategy, StateDictType, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import statekeep as sk
 from support import assert_same
+
+BEST = sk.Keep(best=1, metric="loss")
 
 
 @contextlib.contextmanager
@@ -72,6 +76,44 @@ def strided(folder):
     for placements in ([by2, by2], [by3, Shard(0)]):
         with pytest.raises(sk.UnsupportedValueError, match="The entry 0 is a DTensor placed as"):
             restore({0: cut(torch.zeros(24, 8), grid, placements)}, folder / "whole")
+
+    partial = DTensor.from_local(torch.ones(24, 8), line, [Partial()])
+    for call in (save, restore):
+        with pytest.raises(sk.UnsupportedValueError, match="The entry 0 is a DTensor with a pending reduction"):
+            call({0: partial}, folder / "whole")
+    save({0: partial.redistribute(line, [by2])}, folder / "summed")
+    assert_same(sk.load(folder / "summed"), {0: torch.full((24, 8), 4.0)})
+
+
+def over_tensor_parallel(folder, *widths):
+    """FSDP2 cuts again what tensor parallelism has cut. On six ranks, `distribute_tensor` would cut otherwise."""
+    grid = init_device_mesh("cpu", (SIZE // 2, 2), mesh_dim_names=("data", "tensor"))
+
+    def make(seed, is_cut):
+        torch.manual_seed(seed)
+        model = nn.ModuleList(nn.Sequential(nn.Linear(3, int(n)), nn.Linear(int(n), 3)) for n in widths)
+        if is_cut:
+            parallelize_module(model, grid["tensor"], {"*.0": ColwiseParallel(), "*.1": RowwiseParallel()})
+            for pair in model:
+                fully_shard(pair, mesh=grid["data"])
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.1)}
+
+    def step(state):
+        for parameter in state["model"].parameters():
+            parameter.grad = parameter.detach().clone()
+        state["optimizer"].step()
+        return state
+
+    def tensors(state):
+        slots = (each["exp_avg"] for each in state["optimizer"].state.values())
+        return [each.detach() for each in (*state["model"].parameters(), *slots)]
+
+    cut, plain = step(make(0, True)), step(make(0, False))
+    save(cut, folder / "grid")
+    sk.restore(alone := make(1, False), folder / "grid")
+    torch.testing.assert_close(tensors(alone), tensors(plain))
+    restore(again := make(1, True), folder / "grid")
+    assert_same(*([each.to_local() for each in tensors(state)] for state in (again, cut)))
 
 
 def sharded_tensors(folder):
@@ -155,7 +197,20 @@ def by_hand(folder):
                 state["flat"].value += 1
     assert_same(sk.load(sk.Run(folder / "run").latest)["flat"], whole + 3)
     with pytest.raises(sk.CheckpointError, match="gap"):
-        save({"gap": sk.Shard(np.zeros(1), shape=(SIZE + 1,), start=(RANK,))}, folder / "gap")
+        save({"gap": sk.Shard(np.zeros(1), shape=(SIZE + 1,), start=(RANK,))}, folder / "bad")
+    with pytest.raises(sk.MismatchError, match="overlap"):
+        save({"overlap": sk.Shard(np.zeros(2), shape=(SIZE + 1,), start=(RANK,))}, folder / "bad")
+    with pytest.raises(sk.MismatchError, match="both"):  # The sizes add up.
+        save({"both": sk.Shard(np.zeros(2), shape=(2 * SIZE,), flat_start=RANK)}, folder / "bad")
+    with pytest.raises(sk.MismatchError, match="gap"):
+        sk.Run(folder / "bad", {"gap": sk.Shard(np.zeros(1), shape=(9,), start=(RANK,))}, group=WORLD).__enter__()
+
+    state = trained(CutLinear(whole := torch.rand(7, 5, generator=torch.manual_seed(0)), 0), 0)
+    with sk.Run(folder / "reported", state, keep=BEST, group=WORLD) as run:
+        for _ in run.steps(1):
+            run.report(loss=1.0)
+            state["model"].weight.data += 1
+    assert_same(sk.load(sk.Run(folder / "reported", keep=BEST).best)["model"]["weight"], whole)
 
 
 class Net(nn.Module):
@@ -163,18 +218,27 @@ class Net(nn.Module):
         super().__init__()
         self.first, self.tied = nn.Linear(5, 5), nn.Linear(5, 5)
         self.tied.weight = self.first.weight
-        self.blocks = nn.ModuleList([nn.Sequential(nn.Linear(5, 7), nn.LayerNorm(7)), nn.Sequential(nn.Linear(7, 1))])
+        self.blocks = nn.ModuleList([nn.Sequential(nn.Linear(5, 7), nn.LayerNorm(7)), nn.Sequential(nn.Linear(7, 5))])
+        self.last = nn.Linear(5, 5)
         self.register_buffer("scale", torch.rand(5))
 
     def forward(self, x):
-        return self.blocks[1](self.blocks[0](self.tied(self.first(x * self.scale))))
+        return self.last(self.blocks[1](self.blocks[0](self.tied(self.first(x * self.scale)))))
 
 
 def build(layout, seed=0):
     torch.manual_seed(seed)
     model, words, make = Net(), layout.split("-"), torch.optim.AdamW
+    if "frozen" in words:
+        model.blocks[0].requires_grad_(False)
     if "fsdp1" in words:
         options = {"use_orig_params": "orig" in words, "device_id": torch.device("cpu")}
+        if "recomputed" in words:
+            model.blocks[0] = checkpoint_wrapper(model.blocks[0])
+        if "ignoring" in words:
+            options["ignored_states"] = [model.blocks[0][1]]
+        if "mesh" in words:
+            options["device_mesh"] = init_device_mesh("cpu", (SIZE,))
         if "hybrid" in words:
             options["device_mesh"] = init_device_mesh("cpu", (2, SIZE // 2), mesh_dim_names=("replicas", "shards"))
         if "mixed" in words:
@@ -184,9 +248,18 @@ def build(layout, seed=0):
         model = FSDP(model, sharding_strategy=strategy, auto_wrap_policy=ModuleWrapPolicy([nn.Sequential]), **options)
     if layout == "fsdp2":
         fully_shard(model, mesh=init_device_mesh("cpu", (SIZE,)))
-    if layout == "zero":
-        make = functools.partial(ZeroRedundancyOptimizer, optimizer_class=make)
-    return {"model": model, "optimizer": make(model.parameters(), lr=0.1 if seed == 0 else 0.5)}
+    if "zero" in words:
+        make = functools.partial(
+            ZeroRedundancyOptimizer, optimizer_class=make, parameters_as_bucket_view="views" in words
+        )
+    groups = [{"params": list(model.parameters())}]
+    if "groups" in words:
+        biases = [each for name, each in model.named_parameters() if name.endswith("bias")]
+        rest = [each for name, each in model.named_parameters() if not name.endswith("bias")]
+        groups = [{"params": rest}, {"params": biases, "weight_decay": 0.3 * (seed == 0), "lr": 0.05}]
+    if "few" in words:  # Some ranks of ZeRO get none.
+        groups = [{"params": [next(model.parameters())]}]
+    return {"model": model, "optimizer": make(groups, lr=0.1 if seed == 0 else 0.5)}
 
 
 def batch(step):
@@ -198,7 +271,7 @@ def learn(state, *steps):
     for step in steps:
         state["model"](batch(step)).float().square().mean().backward()
         state["optimizer"].step()
-        state["optimizer"].zero_grad()
+        state["model"].zero_grad()
     return state
 
 
@@ -209,10 +282,11 @@ def weights(state):
 
 def relay(folder, source, *layouts):
     """Each layout takes up the last one's save, and must step as the plain model does. It then saves, and so on."""
+    same = "-".join(word for word in layouts[0].split("-") if word in ("frozen", "groups", "few"))
     if source == "new":
-        save(learn(build("plain"), 0), folder / source)
+        save(learn(build(same), 0), folder / source)
     done = int(sk.load(folder / source)["optimizer"]["state"][0]["step"])
-    plain = learn(build("plain"), *range(done))
+    plain = learn(build(same), *range(done))
     for number, layout in enumerate(layouts):
         state = build(layout, seed=1)
         if number % 3:
@@ -226,7 +300,7 @@ def relay(folder, source, *layouts):
         done, source = done + 1, f"{layout}{SIZE}"
         torch.testing.assert_close(weights(state), weights(plain), atol=1e-4, rtol=1e-4, msg=layout)
         save(state, folder / source)
-        alone = build("plain", seed=1)
+        alone = build(same, seed=1)
         sk.restore(alone, folder / source)
         assert_same(weights(alone), {name: weights(state)[name] for name in weights(alone)})
         got, expected = (each["optimizer"].state_dict() for each in (alone, plain))
@@ -239,7 +313,7 @@ def resumes(folder, *layouts):
     def launch(layout, name, steps, seed):
         state = build(layout, seed)
         state["scheduler"] = torch.optim.lr_scheduler.ExponentialLR(state["optimizer"], 0.9)
-        if layout == "zero":
+        if "zero" in layout:
             state["model"] = nn.parallel.DistributedDataParallel(state["model"])
         with sk.Run(folder / layout / name, state, every=2, group=WORLD) as run:
             for step in run.steps(steps):
@@ -250,6 +324,97 @@ def resumes(folder, *layouts):
     for layout in layouts:
         launch(layout, "broken", 2, seed=0)
         assert_same(launch(layout, "broken", 4, seed=1), launch(layout, "whole", 4, seed=0))
+
+
+def gains_groups(folder, *layouts):
+    """One group is added inside a loop, and one between two loops."""
+
+    def launch(layout, name, steps):
+        state = build(layout)
+        parameters, add = list(state["model"].parameters()), state["optimizer"].add_param_group
+        with sk.Run(folder / "groups" / layout / name, state, every=2, group=WORLD) as run:
+            for step in run.steps(2):
+                if step == 1:
+                    add({"params": parameters[1:5], "lr": 0.01})
+                learn(state, step)
+            add({"params": parameters[5:], "lr": 0.02})
+            for step in run.steps(steps):
+                learn(state, step)
+        return weights(state)
+
+    for layout in layouts:
+        launch(layout, "broken", 4)
+        assert_same(launch(layout, "broken", 6), launch(layout, "whole", 6))
+
+
+def pending(folder, *layouts):
+    """A run that ends in the middle of an accumulation."""
+
+    def launch(layout, name, steps, is_synced=True):
+        state = build(layout)
+        with sk.Run(folder / "pending" / layout / name, state, every=100, group=WORLD) as run:
+            for step in run.steps(steps):
+                with contextlib.nullcontext() if is_synced or step % 2 else state["model"].no_sync():
+                    state["model"](batch(step * SIZE + RANK)).square().mean().backward()
+                if step % 2:
+                    state["optimizer"].step()
+                    state["optimizer"].zero_grad()
+        return state
+
+    for layout in layouts:
+        launch(layout, "broken", 3)
+        assert_same(weights(launch(layout, "broken", 6)), weights(launch(layout, "whole", 6)))
+        with pytest.warns(sk.CheckpointWarning, match="gradients"):
+            launch(layout, "unreduced", 3, is_synced=False)
+        launch(layout, "unreduced", 4, is_synced=False)
+
+
+def reported(folder, *layouts):
+    """The step of a metric shows the weights that it was measured on, although the item trains on."""
+    for layout in layouts:
+        state, path = build(layout), folder / "reported" / layout
+        with sk.Run(path, state, keep=BEST, group=WORLD) as run:
+            for step in run.steps(2):
+                expected = weights(state)
+                run.report(loss=-step)
+                learn(state, step)
+        stored = sk.load(sk.Run(path, keep=BEST).best)["model"]
+        assert_same(sorted(stored.items()), sorted(expected.items()))
+
+
+def without_the_model(folder, *layouts):
+    """The optimizer's file is one that PyTorch's plain optimizer takes as it is."""
+    plain = learn(build("plain"), 0)["optimizer"].state_dict()
+    for layout in layouts:
+        old, new, path = learn(build(layout), 0), build(layout, seed=1), folder / "apart" / layout
+        for key, value in old.items():
+            save(value, path / key)
+            restore(new[key], path / key)
+        stored = sk.load(path / "optimizer")
+        torch.testing.assert_close(stored["state"], plain["state"], atol=1e-4, rtol=1e-4, msg=layout)
+        assert stored["param_groups"] == plain["param_groups"]
+        assert_same(weights(learn(new, 1)), weights(learn(old, 1)))
+
+
+def own_state_dicts(folder, *layouts):
+    """What FSDP1's own functions give: `ShardedTensor`s, or `DTensor`s if it has a mesh."""
+
+    def state_dicts(state):
+        FSDP.set_state_dict_type(state["model"], StateDictType.SHARDED_STATE_DICT)
+        return {"model": state["model"].state_dict(), "optimizer": FSDP.optim_state_dict(*state.values())}
+
+    plain = learn(build("plain"), 0)
+    for layout in layouts:
+        old, new = learn(build(layout), 0), learn(build(layout, seed=1), 9)
+        save(state_dicts(old), path := folder / "own" / layout)
+        stored = sk.load(path)
+        torch.testing.assert_close(dict(stored["model"]), weights(plain), atol=1e-4, rtol=1e-4)
+        slots = {name: plain["optimizer"].state[each] for name, each in plain["model"].named_parameters()}
+        torch.testing.assert_close(stored["optimizer"]["state"], slots, atol=1e-4, rtol=1e-4)
+        restore(target := state_dicts(new), path)
+        new["model"].load_state_dict(target["model"])
+        new["optimizer"].load_state_dict(FSDP.optim_state_dict_to_load(*new.values(), target["optimizer"]))
+        assert_same(*([each.detach() for each in learn(state, 1)["model"].parameters()] for state in (new, old)))
 
 
 def as_each_rank_has_it(folder):
@@ -276,6 +441,10 @@ def as_each_rank_has_it(folder):
     if RANK == 0:
         sk.save({"optimizer": zero}, path)
         assert_same(sk.load(path)["optimizer"]["state"], copy.deepcopy(zero.state_dict()["state"]))
+    dist.barrier()
+    again = build("zero", seed=1)["optimizer"]
+    sk.restore({"optimizer": again}, folder / "fsdp1-orig0.safetensors")
+    assert_same(*([each.optim.state[key] for key in each.optim.param_groups[0]["params"]] for each in (again, zero)))
 
 
 def transpose_weight(module, state, prefix, _):

@@ -214,6 +214,8 @@ class LiveBranch:
     """The model, optimizer or other stateful object itself."""
     parameters: Sequence[Any] | None = None
     """An optimizer's, in the order of its slots. Their names are saved with it."""
+    marks: Sequence[Any] = ()
+    """For each of those, the `Shard` that it is, where the optimizer can tell without the model."""
     custom_match: Callable[[MatchContext, str | None], CustomMatch] | None = None
     """In place of matching the items by name. It is given the branch's name."""
     for_restore: Callable[[MatchContext, str | None], "LiveBranch"] | None = None

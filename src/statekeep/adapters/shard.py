@@ -42,7 +42,7 @@ class Shard(Generic[T]):
         ```
     """
 
-    __slots__ = ("_placement", "value")
+    __slots__ = ("_placement", "_view_of", "value")
 
     def __init__(
         self, value: T, *, shape: Sequence[int], start: Sequence[int] | None = None, flat_start: int | None = None
@@ -52,6 +52,7 @@ class Shard(Generic[T]):
         if (start is None) == (flat_start is None):
             raise ValueError("A Shard takes either start, for a box, or flat_start, for a range of the flat array.")
         self.value = value
+        self._view_of: tuple[Any, slice] | None = None
         self._placement = Placement(
             _integers("shape", shape),
             None if start is None else _integers("start", start),
@@ -91,7 +92,16 @@ class Shard(Generic[T]):
 
 
 def placement_of(shard: Shard[Any]) -> Placement:
-    return shard._placement
+    return shard._placement  # noqa: SLF001 - our own class
+
+
+def note_view(shard: Shard[Any], trained: Any, index: slice) -> None:
+    shard._view_of = trained, index  # noqa: SLF001 - our own class
+
+
+def view_of(shard: Shard[Any]) -> tuple[Any, slice | None]:
+    """The array that training changes, and which slice of it the shard's value is, if not all."""
+    return shard._view_of or (shard.value, None)  # noqa: SLF001 - our own class
 
 
 def marked_like(shard: Shard[Any], value: T) -> Shard[T]:

@@ -14,7 +14,7 @@ from statekeep.snapshot.tree import Branch, Node, key_name, prefix_of
 
 
 class _Mark(NamedTuple):
-    name: str
+    name: str | None
     shard: Shard[Any]
 
 
@@ -34,13 +34,14 @@ def cut_slots(tree: Node, live: dict[Branch, LiveBranch]) -> None:
             if isinstance(value, Shard) and type(node) is Array:
                 marks.setdefault(identity_of(value), _Mark(prefix_of(name) + key_name(key), value))
     for _, branch in branches:
-        found = [marks.get(identity_of(parameter)) for parameter in live[branch].parameters or ()]
+        own = {id(mark.value): _Mark(None, mark) for mark in live[branch].marks if mark}
+        found = [marks.get(identity_of(each)) or own.get(id(each)) for each in live[branch].parameters or ()]
         if any(found):
             _cut_optimizer(branch, found, live)
 
 
 def _has_a_shard(live: LiveBranch) -> bool:
-    return any(issubclass(cls, Shard) for cls in set(map(type, live.items.values())))
+    return any(live.marks) or any(issubclass(cls, Shard) for cls in set(map(type, live.items.values())))
 
 
 def _shared_branches(node: Node, name: str | None) -> Iterator[tuple[str | None, Branch]]:
@@ -53,12 +54,13 @@ def _shared_branches(node: Node, name: str | None) -> Iterator[tuple[str | None,
 
 def _cut_optimizer(optimizer: Branch, found: list[_Mark | None], live: dict[Branch, LiveBranch]) -> None:
     attrs, blank = optimizer.attrs, [None] * len(found)
-    names = [mark.name if mark else name for mark, name in zip(found, attrs.get("parameters", blank), strict=True)]
+    pairs = zip(found, attrs.get("parameters", blank), strict=True)
+    names = [(mark and mark.name) or name for mark, name in pairs]
     forms = [
         [form[0], *mark.shard.shape] if mark and form else form
         for mark, form in zip(found, attrs.get("forms", blank), strict=True)
     ]
-    optimizer.attrs = {**attrs, "parameters": names, "forms": forms}
+    optimizer.attrs = {**attrs, "forms": forms} | ({"parameters": names} if any(names) else {})
     for _, part in _shared_branches(optimizer, None):
         if len(keys := _parameter_keys(part)) == len(found):
             _cut_state(part.items["state"], {k: mark.shard for k, mark in zip(keys, found, strict=True) if mark}, live)

@@ -1,4 +1,10 @@
-"""Parameters as DeepSpeed's ZeRO stage 3 leaves them: empty, with the values in `ds_tensor`."""
+"""Parameters as DeepSpeed's ZeRO stage 3 leaves them: empty, with the values in `ds_tensor`.
+
+tests/support/deepspeed_job.py has the real engine.
+"""
+
+import sys
+import types
 
 import pytest
 
@@ -31,6 +37,14 @@ def test_a_placeholder_is_neither_saved_nor_passed_over(cls, tmp_path):
         sk.save({"model": {"weight": stored}}, tmp_path / "a")
         with pytest.raises(sk.UnsupportedValueError, match=refusal):
             sk.restore({"model": partitioned(cls)}, tmp_path / "a", strict=False)
+
+
+def test_a_placeholder_is_known_in_a_state_dict_too(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", types.ModuleType("deepspeed"))
+    layer = partitioned()
+    with pytest.raises(sk.UnsupportedValueError, match=r"weight is an empty placeholder .* \(2, 3\)"):
+        sk.save(layer.state_dict(), tmp_path / "a")
+    sk.save({"really empty": torch.empty(0)}, tmp_path / "a")
 
 
 def test_a_gathered_parameter_is_saved_and_a_restore_into_it_warns(tmp_path):

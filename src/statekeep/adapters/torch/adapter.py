@@ -8,7 +8,17 @@ import torch
 from statekeep.adapters.base import Adapter, ArrayType, Attrs, LiveBranch, ReadTarget, generator_branch
 from statekeep.adapters.gradients import Gradients
 from statekeep.adapters.loaders import Loader
-from statekeep.adapters.torch import composites, generators, gradients, loader, modules, optimizer, schedulers, tensors
+from statekeep.adapters.torch import (
+    composites,
+    generators,
+    gradients,
+    loader,
+    modules,
+    optimizer,
+    placeholders,
+    schedulers,
+    tensors,
+)
 from statekeep.adapters.torch.sharded_tensors import SHARDED_TENSOR, is_sharded_tensor
 from statekeep.adapters.training import TrainingObject
 from statekeep.snapshot.arrays import Array
@@ -35,6 +45,7 @@ class TorchAdapter(Adapter):
     def as_branch(self, value: Any) -> LiveBranch | None:
         if isinstance(value, torch.nn.Module):
             return modules.as_branch(value)
+        placeholders.refuse_optimizer(value)
         if isinstance(value, torch.optim.Optimizer):
             return optimizer.as_branch(value)
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):

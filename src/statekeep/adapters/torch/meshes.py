@@ -28,21 +28,37 @@ class _Cut(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def held(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Box | Interleaved:
+def held(shape: torch.Size, mesh: Any, placements: tuple[Any, ...], local_shape: Shape) -> Box | Interleaved:
     if (coordinate := mesh.get_coordinate()) is None:
         raise Refused("is a DTensor on a mesh that this rank is not in")
+    meanings: list[Box | Interleaved]
     if all(private.split_factor(placement) == 1 for placement in placements):
         size, start = private.local_shape_and_offset(shape, mesh, placements)
-        return Box(tuple(map(int, start)), tuple(map(int, size)))
-    cuts: list[list[_Cut]] = [[] for _ in shape]
-    for placement, count, index in zip(placements, mesh.shape, coordinate, strict=True):
-        if not placement.is_replicate() and count > 1:
-            cuts[placement.dim].append(_Cut(private.split_factor(placement), count, index))
-    if not all(map(_have_one_meaning, cuts)):
+        meanings = [Box(tuple(map(int, start)), tuple(map(int, size)))]
+    else:
+        cuts: list[list[_Cut]] = [[] for _ in shape]
+        for placement, count, index in zip(placements, mesh.shape, coordinate, strict=True):
+            if not placement.is_replicate() and count > 1:
+                cuts[placement.dim].append(_Cut(private.split_factor(placement), count, index))
+        meanings = _meanings(shape, cuts)
+    fitting = [each for each in meanings if each.shape == local_shape or (0 in local_shape and 0 in each.shape)]
+    if meanings and not fitting:
+        raise Refused(f"is a DTensor whose local shape {local_shape} does not fit its placements")
+    if not fitting or (fitting[0] != fitting[-1] and 0 not in local_shape):
         raise Refused(
-            f"is a DTensor placed as {placements}, whose rows PyTorch's distribute_tensor and full_tensor disagree on. "
+            f"is a DTensor placed as {placements}, whose rows PyTorch's own functions disagree on. "
             "Shard another axis on one of the mesh's dimensions"
         )
+    return fitting[0]
+
+
+def _meanings(shape: torch.Size, cuts: list[list[_Cut]]) -> list[Box | Interleaved]:
+    """`distribute_tensor` cuts in the mesh's order, and FSDP2 cuts last. Uneven sizes can tell the two apart."""
+    nested = [found for axis in cuts if (found := _nested(axis)) is not None]
+    return [_held_after(shape, each) for each in (cuts, nested)] if len(nested) == len(cuts) else []
+
+
+def _held_after(shape: torch.Size, cuts: list[list[_Cut]]) -> Box | Interleaved:
     runs = [_runs_of(extent, axis) for extent, axis in zip(shape, cuts, strict=True)]
     local = tuple(sum(n for _, n in axis) for axis in runs)
     if all(len(axis) == 1 for axis in runs):
@@ -50,18 +66,22 @@ def held(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Box | Int
     return Interleaved(local, runs)
 
 
-def _have_one_meaning(cuts: list[_Cut]) -> bool:
-    """Only an axis's last cut may have any factor. An earlier one's must stand for cuts that were made before it."""
-    made: list[int] = []
+def _nested(cuts: list[_Cut]) -> list[_Cut] | None:
+    """One axis's cuts in the order in which they were made, where a factor stands for the cuts before it.
+
+    None if one does not. Only the last cut may have any factor, and then no other factor stands for it.
+    """
+    made: list[_Cut] = []
     for cut in reversed(cuts):
-        before = [math.prod(made[:at]) for at in range(len(made) + 1)]
+        sizes = [each.ranks if each.factor == 1 else 0 for each in made]
+        before = [math.prod(sizes[:at]) for at in range(len(made) + 1)]
         if cut.factor in before:
-            made.insert(before.index(cut.factor), cut.ranks)
+            made.insert(before.index(cut.factor), cut._replace(factor=1))
         elif made:
-            return False
+            return None
         else:
-            made.append(0)  # No factor stands for this one.
-    return True
+            made.append(cut)
+    return made
 
 
 def _runs_of(extent: int, cuts: list[_Cut]) -> Runs:

@@ -13,7 +13,7 @@ import torch
 from statekeep.adapters import containers
 from statekeep.adapters.base import Attrs, Items, LiveBranch, MatchContext, Role
 from statekeep.adapters.registered import PerRank
-from statekeep.adapters.torch import bnb, load_hooks, marked, placeholders, private, tensors
+from statekeep.adapters.torch import bnb, load_hooks, marked, master_weights, placeholders, private, tensors
 from statekeep.adapters.torch.adalora import values as adalora
 from statekeep.adapters.torch.backup import ModuleBackup
 from statekeep.adapters.torch.fsdp1 import model as fsdp1
@@ -139,6 +139,9 @@ class ModelState:
             module.load_state_dict(state, **{} if plan.is_strict else {"strict": False})
         if self._sharded is not None:
             self._sharded.note_loaded()
+        for name in plan.hooked:
+            master_weights.update(self.items.get(name))
+        master_weights.update_engine(self._module)
         for layer in self._quantized:
             if layer.weight in items:
                 layer.take_scales(entries)

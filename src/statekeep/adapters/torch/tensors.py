@@ -9,7 +9,7 @@ import torch
 
 from statekeep.adapters import placements
 from statekeep.adapters.base import ArrayType, ReadTarget, Refused
-from statekeep.adapters.torch import meshes, placeholders, private
+from statekeep.adapters.torch import master_weights, meshes, placeholders, private
 from statekeep.adapters.torch.pieces import HostPiece, RelayedPiece
 from statekeep.adapters.versions import PYTORCH
 from statekeep.runtime import buffers
@@ -53,10 +53,8 @@ def local(tensor: Any) -> torch.Tensor:
 def _shard_pieces(tensor: Any) -> list[LivePiece]:
     if any(placement.is_partial() for placement in tensor.placements):
         raise Refused("is a DTensor with a pending reduction. Redistribute it first")
-    held = meshes.held(tensor.shape, tensor.device_mesh, tuple(tensor.placements))
     own = local(tensor)
-    if held.shape != own.shape and (own.numel() or 0 not in held.shape):
-        raise Refused(f"is a DTensor whose local shape {tuple(own.shape)} does not fit its placements")
+    held = meshes.held(tensor.shape, tensor.device_mesh, tuple(tensor.placements), tuple(own.shape))
     if isinstance(held, Box):
         return [_piece(own, None if held.shape == tensor.shape else held)]
     return placements.of_runs(_piece(own), held.runs)
@@ -121,7 +119,8 @@ class DenseTensor(ArrayType):
     def target(self, value: torch.Tensor, *, copy: bool) -> ReadTarget:
         placeholders.check_target(value)
         if not copy and not value.is_meta:
-            return _target(value, None, replaces=False)
+            finish = functools.partial(master_weights.update, value) if master_weights.has_one(value) else None
+            return _target(value, finish, replaces=False)
         new = _empty_like(value)
         if copy:
             return _target(new, lambda: with_role_of(value, new), replaces=True)

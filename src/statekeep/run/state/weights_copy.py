@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from statekeep.adapters import shard as shards
 from statekeep.adapters import table as adapters
 from statekeep.objects.capture import Walked
 from statekeep.run.state.parts import name_of
@@ -45,7 +46,20 @@ class WeightsCopy:
         """By name, the copies of those of the snapshot's arrays that have changed since."""
         nodes, names = _nodes_by_identity(walked), trees.arrays(snapshot_tree)
         changed = self._changed(lambda value: nodes.get(_identity(value)), trees.leaves(snapshot_tree), _differ)
-        return {names[now]: then for now, then in changed if now in names}
+        marked = (pair for mark, copy in self._marked(walked) for pair in _pairs(nodes.get(_identity(mark)), copy))
+        pairs = (*changed, *(pair for pair in marked if _differ(*pair)))
+        return {names[now]: then for now, then in pairs if now in names}
+
+    def _marked(self, walked: Walked) -> Iterator[tuple[shards.Shard[Any], Array]]:
+        """Each `Shard` of a model's tensor, with the copy as that part of the larger array."""
+        marks = [item for live in walked.live.values() for item in live.items.values() if type(item) is shards.Shard]
+        copies = {_identity(tensor): copy for tensor, copy in self._of_models} if marks else {}
+        for mark in marks:
+            trained, index = shards.view_of(mark)
+            if type(copy := copies.get(_identity(trained))) is Array:
+                part = copy if index is None else Array.of(copy.pieces[0].view()[index], copy.kind)  # type: ignore[attr-defined]
+                if part.shape == tuple(mark.value.shape):
+                    yield mark, shards.placement_of(mark).of(part)
 
     def _changed(
         self, node_for: Callable[[Any], Node], named: dict[str, Node], counts: Callable[[Array, Array], bool]

@@ -13,11 +13,7 @@ from statekeep.adapters.torch.fsdp1 import private, ranges
 
 def of(module: torch.nn.Module) -> "ShardedModel | None":
     """None if it has no flat parameter, or only FSDP's own `state_dict` gives its state rightly."""
-    if not private.is_in_use():
-        return None
-    wrappers = (each for each in module.modules() if private.wrapped_by(each) is not None)
-    flats = {each: flat for each in wrappers if (flat := private.flat_parameter_of(each)) is not None}
-    if not flats or not all(private.is_idle(each) and private.is_in_c_order(flat) for each, flat in flats.items()):
+    if not private.is_in_use() or not (flats := ranges.flats_in(module)):
         return None
     model = ShardedModel(module, flats)
     return None if model.has_code_of_its_own() else model

@@ -26,6 +26,12 @@ def is_in_use() -> bool:
     return "torch.distributed.fsdp" in sys.modules
 
 
+def is_wrapper(value: object) -> bool:
+    """It is safe on any object, also on one whose constructor has failed."""
+    cls: Any = sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel
+    return issubclass(type(value), cls) and private.WRAPPER_CHILDREN[2] in vars(value).get("_modules", ())
+
+
 def wrapped_by(module: torch.nn.Module) -> torch.nn.Module | None:
     """None unless the module is such a wrapper."""
     return private.children(module).get(private.WRAPPER_CHILDREN[2])
@@ -38,6 +44,18 @@ def flat_parameter_of(wrapper: Any) -> torch.Tensor | None:
 
 def is_flat(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "_shard_param_infos")
+
+
+def was_joined(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "_fsdp_flattened")
+
+
+def with_unreduced_gradients(module: Any) -> list[torch.Tensor]:
+    """This wrapper's own parameters, if `no_sync` has left it the gradient of all ranks' ranges."""
+    flat = module._flat_param if wrapped_by(module) is not None else None
+    if flat is None or flat.grad is None or flat.grad.shape == local_shard(flat).shape:
+        return []
+    return [each for each in flat._params or [flat] if each.grad is not None]
 
 
 def is_in_c_order(flat: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from statekeep.adapters.base import WRAPPED_KEY, Attrs, CustomMatch, Items, LiveBranch, MatchContext, Role, as_items
-from statekeep.adapters.shard import marked_like
+from statekeep.adapters.torch.fsdp1 import finding
 from statekeep.adapters.torch.optimizer import flat, kinds, record, zero
 from statekeep.adapters.torch.optimizer.classes import Classes
 from statekeep.adapters.torch.optimizer.live import groups_of, parameters_of, states_of
@@ -20,7 +20,11 @@ from statekeep.adapters.training import TrainingObject
 
 def as_branch(optimizer: torch.optim.Optimizer) -> LiveBranch:
     spread = zero.of(optimizer) or flat.of(optimizer)
-    return _own_branch(optimizer) if spread is None else _spread_branch(optimizer, spread)
+    if spread is not None:
+        return _spread_branch(optimizer, spread)
+    live = _own_branch(optimizer)
+    marks = finding.marks_of(live.parameters or ())
+    return dataclasses.replace(live, marks=marks, alone=lambda: live) if any(marks) else live
 
 
 def _spread_branch(optimizer: torch.optim.Optimizer, spread: Spread) -> LiveBranch:
@@ -42,22 +46,13 @@ def _spread_branch(optimizer: torch.optim.Optimizer, spread: Spread) -> LiveBran
         return SpreadMatch(optimizer, spread, context, name)
 
     return dataclasses.replace(
-        _with_marks(live, spread), load=load, owner=optimizer, custom_match=match, alone=None if spread.is_whole else alone
+        live,
+        load=load,
+        owner=optimizer,
+        marks=list(map(spread.mark_of, live.parameters or ())),
+        custom_match=match,
+        alone=None if spread.is_whole else alone,
     )
-
-
-def _with_marks(live: LiveBranch, spread: Spread) -> LiveBranch:
-    marks = list(map(spread.mark_of, live.parameters or ()))
-    if not any(marks):
-        return live
-    state = dict(live.items["state"])
-    for key, mark in enumerate(marks):
-        if mark and key in state:
-            state[key] = {
-                name: marked_like(mark, slot) if getattr(slot, "shape", ()) else slot for name, slot in state[key].items()
-            }
-    forms = [[form[0], *mark.shape] if mark else form for form, mark in zip(live.attrs["forms"], marks, strict=True)]
-    return dataclasses.replace(live, items={**live.items, "state": state}, attrs={**live.attrs, "forms": forms})
 
 
 def _own_branch(optimizer: torch.optim.Optimizer) -> LiveBranch:
@@ -103,3 +98,4 @@ class Groups(TrainingObject):
         for state in states_of(self._optimizer):
             for dropped in set(filter(torch.is_tensor, state)).difference(parameters_of(self._optimizer)):
                 del state[dropped]
+        zero.follow_groups(self._optimizer)

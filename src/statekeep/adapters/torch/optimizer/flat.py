@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from statekeep.adapters.shard import Shard, is_all_elsewhere
-from statekeep.adapters.torch.fsdp1 import private, ranges
+from statekeep.adapters.torch.fsdp1 import finding, private, ranges
+from statekeep.adapters.torch.fsdp1.private import Range
 from statekeep.adapters.torch.optimizer import live, record
 from statekeep.adapters.torch.optimizer.spread import Spread
 from statekeep.errors import warn
@@ -41,10 +42,13 @@ class _Flat(Spread):
             for flat, pairs in found.items()
         }
         """For each flat parameter, where this rank's parts lie in its shard."""
-        groups = []
+        groups, places = [], _places(finding.models_of(flats), found)
         for group in optimizer.param_groups:
             parts = ([shard.value for _, shard in found[each]] if each in found else [each] for each in group["params"])
-            groups.append({**group, "params": [part for each in parts for part in each]})
+            parameters = [part for each in parts for part in each]
+            if all(each in places for each in parameters):
+                parameters.sort(key=places.__getitem__)
+            groups.append({**group, "params": parameters})
             groups[-1].pop("param_names", None)
         state = {key: slots for key, slots in optimizer.state.items() if key not in found}
         for flat, held in self._held.items():
@@ -76,6 +80,16 @@ class _Flat(Spread):
                 new[flat] = joined
         state.clear()
         state.update(new)
+
+
+def _places(
+    models: list[torch.nn.Module], found: dict[torch.Tensor, list[tuple[Range, Shard[Any]]]]
+) -> dict[torch.Tensor, int]:
+    """The order of the unwrapped models' parameters, by which slots are paired where there are no names."""
+    modules = {module: at for at, module in enumerate(each for model in models for each in model.modules())}
+    own = {each: at for module, at in modules.items() for each in module.parameters(recurse=False)}
+    joined = ((shard.value, held.places[0][0]) for pairs in found.values() for held, shard in pairs)
+    return own | {parameter: modules[module] for parameter, module in joined if module in modules}
 
 
 def _cut(slot: Any, at: slice) -> Any:

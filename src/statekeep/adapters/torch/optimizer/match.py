@@ -10,6 +10,7 @@ import torch
 from statekeep.adapters import shard
 from statekeep.adapters.base import WRAPPED_KEY, MatchContext
 from statekeep.adapters.shard import Shard
+from statekeep.adapters.torch.fsdp1 import finding
 from statekeep.adapters.torch.optimizer import hooks, kinds, live, parts, record
 from statekeep.adapters.torch.optimizer.classes import Classes
 from statekeep.adapters.torch.optimizer.fit import Fit, Parameter
@@ -102,6 +103,9 @@ class OptimizerMatch:
             }
             self._own_parts[()], self._tensors, self._is_regrouped = Part(self._optimizer, state), parameters, True
 
+    def _new_groups(self) -> list[list[torch.Tensor]]:
+        return [[self._tensors[at] for at in group["params"]] for group in self._own_parts[()].state["param_groups"]]
+
     def _fits(self) -> dict[Path, Fit]:
         fits = {path: self._fit(part, path) for path, part in self._own_parts.items()}
         if self._branch is None:
@@ -139,7 +143,11 @@ class OptimizerMatch:
 
     def _mark_of(self, tensor: torch.Tensor, name: str | None) -> Shard[Any] | None:
         found = self._context.array_named(name)
-        return found if isinstance(found, Shard) else None
+        return found if isinstance(found, Shard) else self._own_marks.get(id(tensor))
+
+    @functools.cached_property
+    def _own_marks(self) -> dict[int, Shard[Any]]:
+        return {id(mark.value): mark for mark in finding.marks_of(self._tensors) if mark}
 
     def _is_others(self, tensor: torch.Tensor, mark: Shard[Any] | None) -> bool:
         return mark is not None and shard.is_all_elsewhere(mark)
@@ -195,8 +203,8 @@ class OptimizerMatch:
             return self._optimizer
         if self._is_regrouped:
             self._optimizer.param_groups.clear()
-            for group in self._own_parts[()].state["param_groups"]:
-                self._optimizer.add_param_group({"params": [self._tensors[at] for at in group["params"]]})
+            for parameters in self._new_groups():
+                self._optimizer.add_param_group({"params": parameters})
         state = self._state()
         self._optimizer.load_state_dict(state[WRAPPED_KEY] if self._is_wrapped else state)
         for part in self._parts.values():

@@ -1,4 +1,4 @@
-"""What PyTorch does not document of its optimizers."""
+"""What PyTorch does not document of its optimizers. tests/distributed/test_sharding.py guards ZeRO's part."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,3 +23,17 @@ def add_state_hooks(optimizer: object, other: object) -> None:
 def is_consolidated(zero: Any) -> bool:
     """Whether a `ZeroRedundancyOptimizer` has been sent every rank's slots."""
     return bool(zero._all_state_dicts)
+
+
+def own_groups(zero: Any, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """What this rank's inner optimizer would have, if a `ZeroRedundancyOptimizer` had these groups."""
+    stand_in = object.__new__(type(zero))
+    vars(stand_in).update(vars(zero), param_groups=groups, _partition_parameters_cache=[])
+    return stand_in._partition_parameters()[zero.rank]  # type: ignore[no-any-return]
+
+
+def partition_again(zero: Any) -> None:
+    """After its groups were changed, as its `add_param_group` does."""
+    zero._clear_cache()
+    zero.optim.param_groups[:] = own_groups(zero, zero.param_groups)
+    zero._build_param_buckets()

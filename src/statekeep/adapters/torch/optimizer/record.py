@@ -25,7 +25,8 @@ class Form(NamedTuple):
 class Record:
     def __init__(self, attrs: Mapping[str, Any], name: str | None = None) -> None:
         self._attrs, self._prefix = attrs, prefix_of(name)
-        self.class_name = found if type(found := attrs.get("optimizer")) is str else None
+        found = attrs.get("optimizer")  # A consolidated ZeRO does not say which class did its steps.
+        self.class_name = found if type(found) is str and found != "ZeroRedundancyOptimizer" else None
         self.settings = {key for key in self._list("settings") if type(key) is str}
         self.objects = {key for key in self._list("objects") if type(key) is str}
         """The names, within a parameter's slots, of the objects with a state of their own."""

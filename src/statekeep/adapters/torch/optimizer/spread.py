@@ -18,9 +18,10 @@ _REPLACED = ("state", "param_groups")
 class Spread(abc.ABC):
     """`plain` is a stand-in of the class that does the steps. It has every parameter, and this rank's slots."""
 
-    def __init__(
-        self, stepping: torch.optim.Optimizer, groups: list[dict[str, Any]], state: Mapping[Any, Any]
-    ) -> None:
+    can_regroup = False
+    """Whether a restore can give it other groups. If not, the program must make them."""
+
+    def __init__(self, stepping: torch.optim.Optimizer, groups: list[dict[str, Any]], state: Mapping[Any, Any]) -> None:
         self._stepping = stepping
         self.plain = object.__new__(type(stepping))
         vars(self.plain).update(vars(stepping), param_groups=groups, state=collections.defaultdict(dict, state))
@@ -41,7 +42,10 @@ class Spread(abc.ABC):
         """Whether a file has the real optimizer's own state dict, and that is not the stand-in's."""
         return False
 
-    def check_alone(self) -> None:
+    def plan_groups(self, groups: list[list[torch.Tensor]]) -> None:  # noqa: B027
+        """The stand-in will have been given these groups by the time of `give_back`."""
+
+    def check_alone(self) -> None:  # noqa: B027
         """Raise `Refused` unless the real optimizer's own `state_dict` works."""
 
     def give_back(self) -> None:
@@ -62,7 +66,10 @@ class SpreadMatch(OptimizerMatch):
         self._real, self._spread = optimizer, spread
 
     def _take_stored_groups(self, branch: Branch) -> None:
-        """Other groups would be spread otherwise, so the program must make them."""
+        if self._spread.can_regroup:
+            super()._take_stored_groups(branch)
+        if self._is_regrouped:
+            self._spread.plan_groups(self._new_groups())
 
     def _match_through_hooks(self) -> bool:
         """That would read every rank's slots, whole."""

@@ -10,10 +10,23 @@ from statekeep.adapters.torch.optimizer import live, private
 from statekeep.adapters.torch.optimizer.spread import Spread
 
 
-def of(optimizer: Any) -> Spread | None:
-    """None for any other optimizer, and for a subclass that has its own idea of its state."""
+def _is_one(optimizer: Any) -> bool:
+    """A subclass that has its own idea of its state is not."""
     cls: Any = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
-    if not isinstance(optimizer, cls) or type(optimizer).state_dict is not cls.state_dict:
+    return isinstance(optimizer, cls) and type(optimizer).state_dict is cls.state_dict
+
+
+def follow_groups(optimizer: Any) -> None:
+    """Call this on any optimizer whose groups were changed."""
+    if _is_one(optimizer):
+        private.partition_again(optimizer)
+        state = optimizer.optim.state
+        for dropped in set(filter(torch.is_tensor, state)).difference(live.parameters_of(optimizer.optim)):
+            del state[dropped]
+
+
+def of(optimizer: Any) -> Spread | None:
+    if not _is_one(optimizer):
         return None
     if not isinstance(getattr(optimizer, "optim", None), torch.optim.Optimizer):
         raise Refused(
@@ -26,11 +39,14 @@ def of(optimizer: Any) -> Spread | None:
 class _Zero(Spread):
     """The outer groups have the settings that count: a scheduler writes there, and each step copies them inwards."""
 
+    can_regroup = True
+
     def __init__(self, optimizer: Any) -> None:
         inner = optimizer.optim
         super().__init__(inner, [dict(group) for group in optimizer.param_groups], inner.state)
         private.add_state_hooks(self.plain, optimizer)
         self._outer, self._own = optimizer, set(live.parameters_of(inner))
+        self._new_groups: list[dict[str, Any]] | None = None
 
     @property
     def is_whole(self) -> bool:
@@ -38,6 +54,10 @@ class _Zero(Spread):
 
     def is_others(self, parameter: torch.Tensor) -> bool:
         return parameter not in self._own
+
+    def plan_groups(self, groups: list[list[torch.Tensor]]) -> None:
+        self._new_groups = [{"params": parameters} for parameters in groups]
+        self._own = {each for group in private.own_groups(self._outer, self._new_groups) for each in group["params"]}
 
     def check_alone(self) -> None:
         if not private.is_consolidated(self._outer):
@@ -53,5 +73,8 @@ class _Zero(Spread):
         vars(self._stepping).update(hooks)
         self._stepping.state.clear()
         self._stepping.state.update(loaded)
+        if self._new_groups is not None:
+            self._outer.param_groups[:] = self._new_groups
+            private.partition_again(self._outer)
         self._give_settings(self._outer.param_groups)
         self._give_settings(self._stepping.param_groups)
