@@ -39,6 +39,11 @@ class Program:
         torch.manual_seed(1 + dist.get_rank())
         if "compiled" in habits:
             self.model = torch.compile(self.ddp, backend="eager")
+        self.critic = (
+            DistributedDataParallel(nn.Sequential(nn.Linear(37, 29), nn.Linear(29, 7))) if "two" in habits else None
+        )
+        if self.critic:
+            self.optimizer.add_param_group({"params": self.critic.parameters()})
         if "hooks" in habits:
             self.net.first.weight.register_hook(lambda _: self.heard.append("gradient"))
             self.ddp.register_comm_hook(None, self.reduce)
@@ -46,6 +51,7 @@ class Program:
             for step in range(2):
                 self.step(step)
         self.state = {"model": self.net if "bare" in habits else self.model, "optimizer": self.optimizer}
+        self.state["critic"] = self.critic and self.critic.module
 
     def reduce(self, _, bucket):
         self.heard.append("bucket")
@@ -54,7 +60,8 @@ class Program:
     def step(self, step):
         waits = "no_sync" in self.habits and step % 2 == 0
         with self.ddp.no_sync() if waits else contextlib.nullcontext():
-            self.model(torch.randn(8, 11), waits and "spare" in self.habits).square().mean().backward()
+            out = self.model(torch.randn(8, 11), waits and "spare" in self.habits)
+            (self.critic(out) if self.critic else out).square().mean().backward()
         if not waits:
             self.optimizer.step()
             self.optimizer.zero_grad(set_to_none="zeros" not in self.habits)
@@ -69,7 +76,7 @@ class Program:
         return self
 
     def result(self):
-        return raw_bytes.of([self.net, self.optimizer, torch.get_rng_state()])
+        return raw_bytes.of([self.net, self.critic, self.optimizer, torch.get_rng_state()])
 
 
 def unbroken(*habits, **options):
@@ -100,6 +107,9 @@ def three(folder):
         ((1,), ("spare",), {"static_graph": True, **small}),
         ((1, 2, 3), (), {"static_graph": True}),
         ((2,), ("warm-up",), {}),
+        ((1, 2), ("two",), {"broadcast_buffers": False}),
+        ((1, 2, 3), ("no_sync", "zeros"), {}),
+        ((2,), (), {"find_unused_parameters": True, "gradient_as_bucket_view": True}),
     ]
     for number, (stops, habits, options) in enumerate(cases):
         check(folder / str(number), stops, *habits, **options)
@@ -108,7 +118,8 @@ def three(folder):
 
 
 def four(folder):
-    check(folder / "plain", (2,), "bare")
+    check(folder / "plain", (1, 2), "bare", "two")
+    check(folder / "accumulating", (3,), "no_sync", bucket_cap_mb=0.002)
 
 
 def compiled(folder):
@@ -150,9 +161,13 @@ def a_step_with_no_record_drifts(folder):
 
 
 def other_options_warn(folder):
-    Program().run(folder, 2)
+    Program().run(folder / "size", 2)
     with pytest.warns(sk.CheckpointWarning, match="buckets.* cannot be put back.*options have changed"):
-        Program(bucket_cap_mb=0.002).run(folder, 3)
+        Program(bucket_cap_mb=0.002).run(folder / "size", 3)
+    in_buckets = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
+    Program("zeros", **in_buckets).run(folder / "views", 2)
+    with pytest.warns(sk.CheckpointWarning, match="gradient_as_bucket_view had put gradients"):
+        Program("zeros", **in_buckets).run(folder / "views", 3)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ class DdpRecord(msgspec.Struct):
     """Whether they are known to stay."""
     is_one_pass_ahead: bool = False
     """Whether it has a static graph, and has made the first of the two backward passes that decide its buckets."""
+    views: list[int] | None = None
+    """The parameters whose gradients will lie in their buckets. None where that makes no difference."""
 
 
 class Gradients:

@@ -15,6 +15,7 @@ from statekeep.adapters.gradients import DdpRecord, Gradients, Maximum
 from statekeep.adapters.torch import private
 from statekeep.adapters.torch.ddp import records as ddp
 from statekeep.adapters.torch.ddp.finding import Wrappers
+from statekeep.adapters.torch.fsdp1.private import with_unreduced_gradients
 from statekeep.adapters.torch.optimizer import parameters_of
 from statekeep.adapters.torch.tensors import local
 from statekeep.adapters.training import with_what_they_hold
@@ -77,6 +78,7 @@ class TorchGradients(Gradients):
         self._models = [item for item in objects if isinstance(item, torch.nn.Module)]
         self._loose = [item for item in objects if isinstance(item, torch.Tensor) and item.is_leaf]
         self._sharded = [module for model in self._models for module in model.modules() if private.is_fsdp2(module)]
+        self._flat = [module for model in self._models for module in model.modules() if private.is_fsdp(module)]
 
     def close(self) -> None:
         self._steps.hook.remove()
@@ -114,7 +116,12 @@ class TorchGradients(Gradients):
         return bool(self._optimizers) and not (self._steps.stepped or self._steps.has_compiled_step)
 
     def are_unreachable(self) -> bool:
-        return any(True for module in self._sharded for _ in private.unreduced_gradients(module))
+        of_fsdp2 = (True for module in self._sharded for _ in private.unreduced_gradients(module))
+        return bool(self._unreduced()) or any(of_fsdp2)
+
+    def _unreduced(self) -> set[int]:
+        """By `id`. Under `no_sync`, FSDP1 leaves a whole gradient on a sharded parameter."""
+        return {id(each) for module in self._flat for each in with_unreduced_gradients(module)}
 
     def _parameter_lists(self) -> list[list[torch.Tensor]]:
         """Each optimizer's, and last those of no optimizer in the state, which the program may update by hand."""
@@ -126,9 +133,9 @@ class TorchGradients(Gradients):
 
     def state(self) -> list[dict[str, Any]]:
         """The pending gradients, and which others are zeros rather than None: optimizers treat the two differently."""
-        states = []
+        states, unreduced = [], self._unreduced()
         for parameters in self._parameter_lists():
-            grads = {i: p.grad for i, p in enumerate(parameters) if p.grad is not None}
+            grads = {i: p.grad for i, p in enumerate(parameters) if p.grad is not None and id(p) not in unreduced}
             pending = {i: local(grad).to_dense() for i, grad in grads.items() if self._steps.is_pending(grad)}
             sparse = [i for i, grad in grads.items() if grad.is_sparse]
             states.append({"present": list(grads), "sparse": sparse, "pending": pending})

@@ -7,8 +7,10 @@ import torch
 from lightning_utilities import apply_to_collection
 
 from statekeep.adapters import table as adapters
+from statekeep.adapters.torch.ddp.records import wrappers_in
 from statekeep.distributed.transports.torch import default_group
 from statekeep.errors import warn
+from statekeep.integrations import ranks
 from statekeep.integrations.lightning import packages, plateaus, private, unfinished
 
 _KEY = "statekeep_resume"
@@ -24,6 +26,9 @@ class Generators(packages.Callback):
     It also has a resume repeat a batch that failed, and makes the updates of `ReduceLROnPlateau` that Lightning would
     skip. It warns of a resume from a checkpoint that cannot give an exact one.
 
+    On several ranks it saves each rank's generators, buffers and loader, and DDP's gradient buckets. With Fabric, put
+    it in the state of `fabric.save` and `fabric.load`, for the generators.
+
     Example:
         ```python
         import lightning
@@ -34,6 +39,7 @@ class Generators(packages.Callback):
     """
 
     def __init__(self) -> None:
+        self._has_trainer = False
         self._reset()
 
     def _reset(self) -> None:
@@ -51,6 +57,8 @@ class Generators(packages.Callback):
         private.leave_ended_epoch(trainer)
         self._batch.note_between_batches(trainer)
         resumed, self._resumed = self._resumed, {}
+        if (own := ranks.of_this_rank(resumed.get("ranks", ()))) is not None:
+            ranks.put_back(own, *_models_and_wrappers(trainer))
         if resumed.get("plateaus"):
             self._plateaus.resume(trainer, resumed["plateaus"])
         for key, text in _LIMITS.items():
@@ -79,6 +87,7 @@ class Generators(packages.Callback):
         self._plateaus.end_epoch(trainer)
 
     def setup(self, *_: Any, **__: Any) -> None:
+        self._has_trainer = True
         self._reset()  # An exception skips `teardown`.
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -88,13 +97,16 @@ class Generators(packages.Callback):
         if private.is_ending_epoch(trainer):  # A callback that comes before ours may be saving.
             self._plateaus.end_epoch(trainer)
         limits = self._batch.take_back(trainer, checkpoint) + self._plateaus.limits(trainer)
-        if (state := self._plateaus.state(trainer)) or limits:
-            checkpoint[_KEY] = {"limits": limits, "plateaus": state}
+        state, of_ranks = self._plateaus.state(trainer), _of_each_rank(trainer, checkpoint)
+        if state or limits or of_ranks:
+            checkpoint[_KEY] = {"limits": limits, "plateaus": state, "ranks": of_ranks}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if (framework := packages.framework_of(packages.package_of(type(pl_module)))).is_too_old:
             warn(framework.advice("An exact resume in mid-epoch"))
         self._resumed = checkpoint.get(_KEY, {})
+        if "loaders" in (own := ranks.of_this_rank(self._resumed.get("ranks", ())) or {}):
+            private.stored_loader_states(checkpoint)[:] = own["loaders"]
 
     def state_dict(self) -> dict[str, Any]:
         earlier = self._after_last_batch or (self._before_this_batch if self._batch.is_under_way else None)
@@ -110,3 +122,18 @@ class Generators(packages.Callback):
         rank = 0 if group is None else group.rank()
         states = apply_to_collection(state_dict["ranks"], torch.Tensor, lambda tensor: tensor.cpu().numpy())
         self._after_last_batch = states[rank] if rank < len(states) else None
+        if not self._has_trainer:  # Fabric calls no hook.
+            self._put_back()
+
+
+def _models_and_wrappers(trainer: Any) -> tuple[dict[str, torch.nn.Module], list[Any]]:
+    return {"state_dict": trainer.lightning_module}, wrappers_in(trainer.strategy.model)
+
+
+def _of_each_rank(trainer: Any, checkpoint: dict[str, Any]) -> list[ranks.Own]:
+    if ranks.count() == 1 or trainer.world_size == 1:
+        return []
+    own = ranks.own_state(*_models_and_wrappers(trainer))
+    if trainer.global_rank and (loaders := private.stored_loader_states(checkpoint)):
+        own["loaders"] = loaders
+    return ranks.gathered(own)

@@ -1,16 +1,18 @@
 """`CheckpointIO`."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from statekeep.errors import UnsupportedValueError
 from statekeep.integrations.lightning import hyperparameters, packages, private, readers, rebuilding
+from statekeep.integrations.lightning.folders import FolderCheckpointer
 from statekeep.integrations.torch_files import survives_torch_format
 from statekeep.native.manifest import FORMAT_NAME
-from statekeep.run.checkpointer import FileCheckpointer
 from statekeep.run.history import log
 
 _STOCK_CLI = (
@@ -22,7 +24,8 @@ _STOCK_CLI = (
 class CheckpointIO(packages.CheckpointIO):
     """Writes Lightning's checkpoints in the statekeep format, and reads both those and its older PyTorch ones.
 
-    `ModelCheckpoint` and `ckpt_path=` work as before. Lightning calls the methods; only `wait` is for you.
+    `ModelCheckpoint` and `ckpt_path=` work as before. Lightning calls the methods; only `wait` is for you. Under
+    `ModelParallelStrategy`, each rank writes and reads its own shards.
 
     Args:
         background: Write `ModelCheckpoint`'s periodic checkpoints from a copy, while training goes on. Any other save
@@ -39,7 +42,7 @@ class CheckpointIO(packages.CheckpointIO):
     """
 
     def __init__(self, *, background: bool = True, compression: bool = False) -> None:
-        self._checkpointer = FileCheckpointer(background=background, compression=compression)
+        self._checkpointer = FolderCheckpointer(background=background, compression=compression)
         self._background, self._compression = background, compression
         self._has_told_of_cli = False
 
@@ -58,18 +61,18 @@ class CheckpointIO(packages.CheckpointIO):
             UnsupportedValueError: The checkpoint holds something that statekeep cannot save.
             OSError: This write, or the last one, failed.
         """
-        if storage_options is not None:
-            raise TypeError("statekeep takes no storage_options. Use the store's environment variables.")
+        refuse_storage_options(storage_options)
         stored = hyperparameters.to_stored(checkpoint)
-        save = private.model_checkpoint_save(sys._getframe(1)) if self._background else None
-        background = save is not None and readers.can_all_wait(save)
-        if save is not None and background:
-            readers.Guard.attach(save.trainer, self._checkpointer)
-        try:
-            self._checkpointer.save(stored, path, wait=not background, format=self._format_for(stored))
-        except UnsupportedValueError as error:  # The plug-in has no `exclude`.
-            advice = str(error).replace("leave it out with exclude", "remove it in on_save_checkpoint")
-            raise UnsupportedValueError(f"{path}: {advice}") from None
+        with _advice_for_lightning(path):
+            self._checkpointer.save(stored, path, wait=not self._make_readers_wait(), format=self._format_for(stored))
+
+    def _make_readers_wait(self) -> bool:
+        """False if that cannot be done for the save under way, which must then be durable when it returns."""
+        save = private.model_checkpoint_save(sys._getframe()) if self._background else None
+        if save is None or not readers.can_all_wait(save):
+            return False
+        readers.Guard.attach(save.trainer, self._checkpointer)
+        return True
 
     def _format_for(self, checkpoint: dict[str, Any]) -> str:
         """Lightning's own `LightningCLI` gives `--ckpt_path` to `torch.load`, and has no hook for that."""
@@ -125,3 +128,31 @@ class CheckpointIO(packages.CheckpointIO):
             # Only rank 0 writes, and any rank may go on to read.
             if self._background and trainer is not None and trainer.state.fn == "fit" and not trainer.interrupted:
                 trainer.strategy.barrier()
+
+
+@contextlib.contextmanager
+def _advice_for_lightning(path: object) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedValueError as error:  # The plug-in has no `exclude`.
+        advice = str(error).replace("leave it out with exclude", "remove it in on_save_checkpoint")
+        raise UnsupportedValueError(f"{path}: {advice}") from None
+
+
+# What the strategies need of the plug-in, and users do not.
+
+
+def refuse_storage_options(storage_options: object) -> None:
+    if storage_options is not None:
+        raise TypeError("statekeep takes no storage_options. Use the store's environment variables.")
+
+
+def checkpointer_of(io: CheckpointIO) -> FolderCheckpointer:
+    return io._checkpointer  # noqa: SLF001
+
+
+def save_shards(io: CheckpointIO, checkpoint: dict[str, Any], models: Mapping[Any, Any], path: str) -> None:
+    """Every rank must call this."""
+    wait = not io._make_readers_wait()  # noqa: SLF001
+    with _advice_for_lightning(path):
+        checkpointer_of(io).save_shards(hyperparameters.to_stored(checkpoint), models, path, wait=wait)

@@ -1,7 +1,8 @@
 """Everything of Lightning's that statekeep uses and Lightning does not document.
 
 A test fails when a release takes one away: in tests/integrations/lightning/, test_private.py for the calls,
-test_readers.py for the stack, test_awkward_resumes.py and test_save_points.py for the loops, and
+test_readers.py for the stack, test_awkward_resumes.py and test_save_points.py for the loops;
+tests/distributed/test_lightning_ranks.py for the strategies, and
 tests/ecosystem/test_lightning_configs.py for `LightningCLI`.
 """
 
@@ -168,6 +169,35 @@ def writes_to(tensor: torch.Tensor) -> int:
     return 0 if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
 
 
+def stored_loader_states(checkpoint: dict[str, Any]) -> list[Any]:
+    """The checkpoint's own list, if it has one."""
+    loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+    return loop.get("combined_loader", [])  # type: ignore[no-any-return]
+
+
+def plugin_of(strategy: Any) -> Any:
+    """Its public property makes a default one, or raises."""
+    return getattr(strategy, "_checkpoint_io", None)
+
+
+def set_plugin(strategy: Any, plugin: Any) -> None:
+    strategy._checkpoint_io = plugin
+
+
+def saves_shards(strategy: Any) -> bool:
+    return bool(strategy._save_distributed_checkpoint)
+
+
+def state_dicts_of(strategy: Any, state: dict[Any, Any], filters: dict[str, Any]) -> dict[Any, Any]:
+    """What Fabric makes of a state before it saves it."""
+    return strategy._convert_stateful_objects_in_state(state, filter=filters)  # type: ignore[no-any-return]
+
+
+def is_lightnings_folder(path: str) -> bool:
+    """Whether a strategy's own code wrote this sharded checkpoint."""
+    return os.path.isfile(os.path.join(path, "meta.pt"))
+
+
 # Lightning tells a plug-in nothing of who is calling it, nor even of its trainer, so the stack is asked. If it is not
 # as these functions expect, they find nothing, and every save is made in the foreground.
 
@@ -184,7 +214,8 @@ def model_checkpoint_save(caller: FrameType) -> CallbackSave | None:
     """The save under way, if a `ModelCheckpoint`'s hook makes it and each caller since only passes it on."""
     callback = None
     for frame in _outwards(caller):
-        if not _place_in_lightning(frame).startswith(_PASSES_SAVE_ON):
+        is_ours = frame.f_globals.get("__package__") == __package__
+        if not (is_ours or _place_in_lightning(frame).startswith(_PASSES_SAVE_ON)):
             return None
         if frame.f_code.co_name == "_save_checkpoint" and is_in_model_checkpoint(frame):
             callback = frame.f_locals["self"]

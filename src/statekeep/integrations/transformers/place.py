@@ -39,6 +39,8 @@ class Place:
     """Those that are `ExportableState`: each one's class and attributes."""
     own_state: dict[str, Stored]
     model_settings: dict[str, bool | float]
+    of_rank: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Its buffers, and how its DDP wrapper stands."""
 
     @staticmethod
     def file_name(rank: int) -> str:

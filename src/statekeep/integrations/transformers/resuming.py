@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from transformers import EarlyStoppingCallback, Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 
+from statekeep.adapters.torch.ddp.records import wrappers_in
 from statekeep.api.load import restore
 from statekeep.api.trainable import trainable
 from statekeep.errors import MismatchError, printable, warn
+from statekeep.integrations import ranks
 from statekeep.integrations.transformers import private
 from statekeep.integrations.transformers.folders import TRAINED_PART, TRAINER_STATE
 from statekeep.integrations.transformers.inexact import has_adalora, warn_of_missing_files, warn_of_trl_state
@@ -41,6 +43,15 @@ def layout_of(trainer: Trainer, batches: Batches) -> dict[str, int | None]:
         "gradient accumulation": args.gradient_accumulation_steps,
         "number of batches in an epoch": batches.length,
     }
+
+
+def own_state_of_rank(trainer: Trainer) -> ranks.Own:
+    """Every rank must call this."""
+    return ranks.own_state(*_models_and_wrappers(trainer))
+
+
+def _models_and_wrappers(trainer: Any) -> tuple[dict[str, Any], list[Any]]:
+    return {"model": trainer.model}, wrappers_in(trainer.model_wrapped)
 
 
 class Resume:
@@ -88,6 +99,13 @@ class Resume:
                 )
                 return False
         return True
+
+    def put_back_rank(self) -> None:
+        """Every rank must call this, once."""
+        if ranks.count() > 1 and (size := self._trainer.args.world_size) > 1:
+            place = self._place
+            own = place.of_rank if place is not None and place.layout.get("number of processes") == size else {}
+            ranks.put_back(own, *_models_and_wrappers(self._trainer))
 
     def put_back(self, own_state: OwnState, model_settings: ModelSettings) -> None:
         """What the Trainer and its callbacks may have changed since they started again."""

@@ -17,7 +17,7 @@ from statekeep.integrations.transformers.inexact import warn_of_own_generators
 from statekeep.integrations.transformers.model_settings import ModelSettings
 from statekeep.integrations.transformers.own_state import OwnState
 from statekeep.integrations.transformers.place import Batches, Place
-from statekeep.integrations.transformers.resuming import Resume, Start, layout_of, stateful_callbacks
+from statekeep.integrations.transformers.resuming import Resume, Start, layout_of, own_state_of_rank, stateful_callbacks
 from statekeep.integrations.transformers.saving import TrainerCheckpointer
 from statekeep.objects.capture import walk
 from statekeep.run.history import log
@@ -133,6 +133,7 @@ class Training(TrainerCallback):
         self._own_state.note_start()
         self._model_settings = ModelSettings(self._trainer.model)
         if self.resume is not None:
+            self.resume.put_back_rank()
             self.resume.put_back(self._own_state, self._model_settings)
         if self._folder is not None:
             self._folder.note_first_step(step)
@@ -201,7 +202,8 @@ class Training(TrainerCallback):
         if state.best_global_step == state.global_step and not self._is_extra_save:
             state.best_model_checkpoint = os.path.join(folder, name)
         _note_callback_states(trainer)
-        self.checkpointer.save(name, self._place)
+        of_rank = own_state_of_rank(trainer) if self._group.size > 1 and not trainer.args.save_only_model else {}
+        self.checkpointer.save(name, lambda: self._place(of_rank))
         self._has_saved_here = True
         may_be_read = any(map(private.may_read_checkpoints, trainer.callback_handler.callbacks))
         if self._group.maximum(is_read_at_once or may_be_read or trainer.args.push_to_hub)[0]:
@@ -219,7 +221,7 @@ class Training(TrainerCallback):
             self._folder.accept_changes()
         self._may_have_been_changed = False
 
-    def _place(self) -> Place:
+    def _place(self, of_rank: dict[str, Any]) -> Place:
         trainer, control = self._trainer, self._trainer.control
         loss, last_logged = private.unlogged_loss(trainer)
         callbacks = [(type(each).__name__, each.state().get("attributes", {})) for each in stateful_callbacks(trainer)]
@@ -235,6 +237,7 @@ class Training(TrainerCallback):
             callbacks=callbacks,
             own_state=self._own_state.store(),
             model_settings=self._model_settings.changed(),
+            of_rank=of_rank,
         )
 
 

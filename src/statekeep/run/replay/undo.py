@@ -110,13 +110,12 @@ class Undo:
             was_reordered = first != names and sorted(first) == sorted(names)
             return was_reordered or now.names_by_key.get(key) != names or not changed.isdisjoint([*first, *names])
 
-        flags = list(map(has_changed, keys))
+        wanted = list(filter(has_changed, keys))
         needs_all = self._restorer.awaits_objects or list(now.names_by_key) != keys
-        needs_all, *flags = map(bool, self._group.maximum(needs_all, *flags))
-        wanted = [key for key, flag in zip(keys, flags, strict=True) if flag]
-        if needs_all or wanted:
+        needs_all, needs_some = map(bool, self._group.maximum(needs_all, bool(wanted)))  # Ranks may have other keys.
+        if needs_all or needs_some:
             self._restorer.restore_again(resumed, None if needs_all else wanted, self._kept)
-        return needs_all or bool(wanted)
+        return needs_all or needs_some
 
 
 def _was_done_before(name: str, fingerprint: int, plain: dict[str, Node], first: Opening, paths: list[str]) -> bool:

@@ -52,6 +52,8 @@ class Wrappers:
 
 
 def _place(wrapper: Any, places: dict[int, int], ranks: int) -> int | None:
-    if not hasattr(wrapper, "reducer") or not 1 < wrapper.process_group.size() <= ranks:  # Its constructor may have failed.
+    if (
+        not hasattr(wrapper, "reducer") or not 1 < wrapper.process_group.size() <= ranks
+    ):  # Its constructor may have failed.
         return None
     return min((places[id(each)] for each in wrapper.parameters() if id(each) in places), default=None)

@@ -21,6 +21,20 @@ def parameters(ddp: Any) -> list[torch.Tensor]:
     return [each for each in dict.fromkeys(ddp._module_parameters) if each.requires_grad]
 
 
+def persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Asking for the state dict may gather a sharded model."""
+    return {
+        f"{path}.{name}": buffer
+        for path, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+def is_view(gradient: torch.Tensor) -> bool:
+    return gradient._base is not None
+
+
 def lays_out_anew(ddp: Any) -> bool:
     has_reducer = hasattr(ddp, "reducer") and not getattr(ddp, "_use_python_reducer", False)
     return has_reducer and bool(ddp.static_graph or not ddp.find_unused_parameters)

@@ -39,9 +39,27 @@ def record(ddp: Any) -> DdpRecord:
             found.buckets, found.is_final = _layout(ddp)
             is_traced = private.has_traced_its_static_graph(ddp) or ddp in static_graph.WATCHED
             found.is_one_pass_ahead = is_traced and not found.is_final
+        found.views = _views(ddp, is_layout_to_come=found.is_final and ddp not in _final)
     except _OUT_OF_REACH:
         return DdpRecord(None)
     return found
+
+
+def matters(found: DdpRecord) -> bool:
+    """Whether a new wrapper might do otherwise."""
+    return found.form is None or bool(found.buckets or found.views) or not found.will_broadcast_buffers
+
+
+def _views(ddp: Any, *, is_layout_to_come: bool) -> list[int] | None:
+    """DDP divides a gradient that lies in its bucket by the number of ranks, and multiplies any other by the inverse."""
+    if not ddp.gradient_as_bucket_view or ddp.process_group.size().bit_count() == 1:
+        return None
+    return [number for number, each in _with_gradients(ddp) if is_layout_to_come or private.is_view(each.grad)]
+
+
+def _with_gradients(ddp: Any) -> list[tuple[int, Any]]:
+    found = enumerate(private.parameters(ddp))
+    return [(number, each) for number, each in found if each.grad is not None and not each.grad.is_sparse]
 
 
 def _layout_matters(ddp: Any) -> bool:
@@ -74,13 +92,10 @@ def put_back(wrappers: Sequence[Any], records: Sequence[DdpRecord], maximum: Max
     problem = _problem(wrappers, records, now)
     changes = [] if problem else [_needs_layout(*pair) for pair in zip(records, now, strict=True)]
     plan = len(changes) << 16 | sum(changes)
-    has_problem, most, negated_least = maximum(problem is not None, plan, -plan)
+    any_matters, has_problem, most, negated_least = maximum(any(map(matters, records)), bool(problem), plan, -plan)
     if has_problem or most != -negated_least:
-        warn(
-            f"DDP's gradient buckets and its broadcast of buffers cannot be put back as they were, since "
-            f"{problem or 'the ranks differ in their wrappers'}. The resume may differ from an unbroken run in its "
-            "last bits."
-        )
+        if any_matters:
+            _warn(problem or "the ranks differ in their wrappers")
         return
     for ddp, stored, needs_layout in zip(wrappers, records, changes, strict=False):
         private.set_will_broadcast_buffers(ddp, stored.will_broadcast_buffers)
@@ -88,6 +103,25 @@ def put_back(wrappers: Sequence[Any], records: Sequence[DdpRecord], maximum: Max
             private.lay_out(ddp, stored.buckets)
         elif stored.is_one_pass_ahead and not private.has_traced_its_static_graph(ddp):
             static_graph.ArrivalOrder(ddp)
+        if stored.views is not None:
+            _put_back_views(ddp, set(stored.views))
+
+
+def _put_back_views(ddp: Any, views: set[int]) -> None:
+    """A new layout has moved every gradient into its bucket, and nothing else can."""
+    found = _with_gradients(ddp)
+    for number, parameter in found:
+        if number not in views and private.is_view(parameter.grad):
+            parameter.grad = parameter.grad.clone()
+    if any(number in views and not private.is_view(parameter.grad) for number, parameter in found):
+        _warn("gradient_as_bucket_view had put gradients into them (call zero_grad() straight after each step)")
+
+
+def _warn(reason: str) -> None:
+    warn(
+        f"DDP's gradient buckets and its broadcast of buffers cannot be put back as they were, since {reason}. The "
+        "resume may differ from an unbroken run in its last bits."
+    )
 
 
 def _problem(wrappers: Sequence[Any], records: Sequence[DdpRecord], now: Sequence[DdpRecord]) -> str | None:

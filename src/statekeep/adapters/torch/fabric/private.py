@@ -1,6 +1,6 @@
 """Everything of Fabric's loaders that statekeep uses and Lightning does not document.
 
-tests/distributed/test_lightning.py needs each.
+tests/distributed/test_lightning_ranks.py needs each.
 """
 
 import sys

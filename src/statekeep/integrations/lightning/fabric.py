@@ -1,0 +1,124 @@
+"""`fabric.save` and `fabric.load` on several ranks under the plug-in. `stock` is the strategy's own method."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from statekeep.adapters.protocols import PerRankStateful
+from statekeep.adapters.torch.ddp.finding import Wrappers
+from statekeep.adapters.torch.module_names import PARALLEL
+from statekeep.integrations import ranks
+from statekeep.integrations.lightning import plugin, private, rebuilding, sharded
+from statekeep.integrations.lightning.plugin import CheckpointIO
+
+_KEY = "statekeep_ranks"
+
+
+def save_under_ddp(
+    io: CheckpointIO, stock: Callable[..., Any], strategy: Any, path: Any, state: Any, *args: Any, **kwargs: Any
+) -> None:
+    stock(path, _with_each_ranks_own(state), *args, **kwargs)
+
+
+def load_under_ddp(
+    io: CheckpointIO, stock: Callable[..., Any], strategy: Any, path: Any, state: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    rest = stock(path, state, *args, **kwargs)
+    if isinstance(rest, dict):
+        _put_back(rest.pop(_KEY, []), state)
+    return rest
+
+
+def save_sharded(
+    io: CheckpointIO,
+    stock: Callable[..., Any],
+    strategy: Any,
+    path: Any,
+    state: dict[str, Any],
+    storage_options: Any = None,
+    filter: Any = None,
+) -> None:
+    plugin.refuse_storage_options(storage_options)
+    converted = private.state_dicts_of(strategy, _with_each_ranks_own(state), filter or {})
+    if not private.saves_shards(strategy):
+        converted = sharded.gathered(converted, is_kept=strategy.is_global_zero)
+    sharded.save(io, strategy, converted, {key: state[key] for key in _models(state) if key in converted}, path)
+
+
+def load_sharded(
+    io: CheckpointIO,
+    stock: Callable[..., Any],
+    strategy: Any,
+    path: Any,
+    state: Any = None,
+    strict: bool = True,
+    **kwargs: Any,
+) -> Any:
+    checkpointer, path = plugin.checkpointer_of(io), strategy.broadcast(os.fspath(path))
+    if (keys := checkpointer.stored_keys(path)) is None:
+        return stock(path, state, strict, **kwargs)
+    if isinstance(state, torch.nn.Module | torch.optim.Optimizer):
+        checkpointer.restore_shards(state, path, None, strict=strict)
+        return {}
+    if strict and (missing := [key for key in state or () if key not in keys]):
+        raise KeyError(f"{path} lacks {missing}. Pass strict=False to load the rest.")
+    wanted = {key: item for key, item in (state or {}).items() if key in keys}
+    in_place = {key: item for key, item in wanted.items() if _is_filled_in_place(item)}
+    for key, item in in_place.items():
+        checkpointer.restore_shards(item, path, str(key), strict=strict or not isinstance(item, torch.nn.Module))
+    rest = rebuilding.from_stored(checkpointer.load(path, keys=set(keys).difference(in_place)))
+    for key in [key for key in wanted if key not in in_place]:
+        if hasattr(state[key], "load_state_dict"):
+            state[key].load_state_dict(rest.pop(key))
+        else:
+            state[key] = rest.pop(key)
+    _put_back(rest.pop(_KEY, []), state)
+    return rest
+
+
+def _is_filled_in_place(item: Any) -> bool:
+    if isinstance(item, torch.nn.Module | torch.optim.Optimizer):
+        return True
+    is_opaque = isinstance(item, PerRankStateful) or not hasattr(item, "state_dict")
+    return sharded.holds_shards(item if is_opaque else item.state_dict())
+
+
+def _with_each_ranks_own(state: dict[Any, Any]) -> dict[Any, Any]:
+    if ranks.count() == 1 or not _is_for_a_resume(state):
+        return state
+    own = ranks.own_state(_models(state), _wrappers(state))
+    if torch.distributed.get_rank() and (loaders := _loaders(state)):
+        own["loaders"] = {key: loader.state_dict() for key, loader in loaders.items()}
+    return {**state, _KEY: every} if (every := ranks.gathered(own)) else state
+
+
+def _put_back(stored: list[ranks.Own], state: Any) -> None:
+    if isinstance(state, dict) and _is_for_a_resume(state) and (own := ranks.of_this_rank(stored)) is not None:
+        ranks.put_back(own, _models(state), _wrappers(state))
+        for key, loader in _loaders(state).items():
+            if key in own.get("loaders", ()):
+                loader.load_state_dict(own["loaders"][key])
+
+
+def _is_for_a_resume(state: Mapping[Any, Any]) -> bool:
+    """Weights alone are for an export, an evaluation or a warm start."""
+    return any(isinstance(item, torch.optim.Optimizer) for item in state.values()) or bool(_loaders(state))
+
+
+def _loaders(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    kinds = PerRankStateful | torch.utils.data.DataLoader
+    return {key: item for key, item in state.items() if isinstance(item, kinds) and hasattr(item, "state_dict")}
+
+
+def _models(state: Mapping[Any, Any]) -> dict[Any, torch.nn.Module]:
+    modules = {key: item for key, item in state.items() if isinstance(item, torch.nn.Module)}
+    return {key: module.module if isinstance(module, PARALLEL) else module for key, module in modules.items()}
+
+
+def _wrappers(state: Mapping[Any, Any]) -> list[Any]:
+    modules = [item for item in state.values() if isinstance(item, torch.nn.Module)]
+    with contextlib.closing(Wrappers()) as wrappers:
+        return wrappers.around([list(module.parameters()) for module in modules], modules, ranks.count())
