@@ -10,6 +10,7 @@ from statekeep.distributed.exchange import GaveUp
 from statekeep.distributed.group import Group
 from statekeep.distributed.shared_folder import check_files_are_seen
 from statekeep.formats.safetensors.sharded import Export
+from statekeep.runtime import progress
 from statekeep.storage.files import in_order_if_needed
 
 
@@ -28,7 +29,8 @@ def export_together(group: Group, plan: Callable[[], Export]) -> None:
         with group.together("write the export") as exchange:
             files = _shared_out(export, group.size)
             for name in files[group.rank]:
-                in_order_if_needed(functools.partial(export.write_file, name))
+                with progress.storing():
+                    in_order_if_needed(functools.partial(export.write_file, name))
             if exchange.gather(None, type(None)) is not None:
                 check_files_are_seen(group, export.folder, files)
     except BaseException:

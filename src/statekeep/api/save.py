@@ -173,10 +173,11 @@ def save_folder(
     """`on_start` is as for `WriteQueue.submit`. `on_durable` runs in the thread that writes."""
     queue = queue_for(job.folder)
     if not background:
-        queue.wait()
-        with gc_paused():
-            planned, arrays = joint.plan(job, capture_state)
-        outcome = planned.write(arrays)
+        with job.group.at_work():
+            queue.wait()
+            with gc_paused():
+                planned, arrays = joint.plan(job, capture_state)
+            outcome = planned.write(arrays)
         on_durable(FolderSaved(planned.nbytes, time.perf_counter(), outcome, planned.names))
         return None
 
@@ -184,7 +185,7 @@ def save_folder(
         raise_unseen_error()  # Inside the plan, so that the other ranks hear of it.
         return capture_state()
 
-    with queue.lock, gc_paused():
+    with queue.lock, gc_paused(), job.group.at_work():
         queue.wait()
         planned, arrays = joint.plan(job, capture_unless_a_write_failed)
         try:

@@ -1,12 +1,10 @@
 """The ranks' agreement on a few numbers. It is cheap enough for every step, and uses no device."""
 
-import functools
-import os
 import time
 
-from statekeep.distributed.exchange import Exchange, JointWork, roll_call
-from statekeep.distributed.pulse import Doubt, Listener, pulse_of
-from statekeep.distributed.transports.base import CALLER_CHANNEL, Reducer, Transport
+from statekeep.distributed.exchange import Exchange
+from statekeep.distributed.pulse import SECONDS_TO_ANSWER, JointWork, Listener, Pulse
+from statekeep.distributed.transports.base import CALLER_CHANNEL, Reducer
 from statekeep.errors import CheckpointError, warn
 from statekeep.runtime import threads
 
@@ -15,19 +13,19 @@ PURPOSE = "agree on a save point"
 _SLICE = 0.1
 """A signal's handler cannot run while a collective is being waited for, so that is done a little at a time."""
 
-_ROLL_CALL = 10.0
+_ROLL_CALL = SECONDS_TO_ANSWER + 5
 
 
 class _FailedConnection(Listener):
-    def doubt(self) -> Doubt:
-        return Doubt.MUCH
+    def has_doubt(self) -> bool:
+        return True
 
 
 class Agreement:
     """For the training loop's thread alone."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport, self._pulse = transport, pulse_of(transport)
+    def __init__(self, pulse: Pulse) -> None:
+        self._transport, self._pulse = pulse.transport, pulse
         self._reducer: Reducer | None = None
         self._has_connected = False
 
@@ -41,19 +39,18 @@ class Agreement:
             return exchange.scatter(given and [list(map(max, zip(*given, strict=True)))] * len(given), list[int])
 
     def _exchange(self, timeout: float) -> Exchange:
-        return Exchange(self._transport, PURPOSE, CALLER_CHANNEL, timeout, follows_the_program=True)
+        return Exchange(self._pulse, PURPOSE, CALLER_CHANNEL, timeout)
 
     def _connect(self, timeout: float) -> Reducer | None:
         """Either every rank gets a reducer, or none does."""
         transport = self._transport
-        with self._exchange(timeout) as exchange:
-            arrived = exchange.gather("", str)
-            name = exchange.scatter(arrived and [os.urandom(8).hex()] * transport.size, str)
-        with self._exchange(timeout) as exchange:
-            limit = min(timeout / 2, 30 + transport.size / 50)
+        with self._exchange(timeout):  # Once they are connecting, no one could say which rank is missing.
+            pass
+        limit = 30 + transport.size / 50
+        with self._exchange(max(timeout, 2 * limit)) as exchange:
             reducer, failure = None, ""
             try:
-                reducer = threads.Detached(lambda: transport.open_reducer(name, limit)).result()
+                reducer = threads.Detached(lambda: transport.open_reducer(limit)).result()
             except RuntimeError as error:
                 failure = f"Rank {transport.rank} {error}"
             failures = exchange.gather(failure, str)
@@ -67,7 +64,7 @@ class Agreement:
         try:
             reducer.start(numbers)
             if (result := reducer.wait(_SLICE)) is None:
-                with self._pulse.beating_for(JointWork(timeout, is_holding_up_the_job=False)):
+                with self._pulse.beating_for(JointWork(timeout)):
                     while (result := reducer.wait(_SLICE)) is None and not self._pulse.is_in_vain(timeout, since):
                         pass
         except RuntimeError as error:
@@ -84,11 +81,7 @@ class Agreement:
 
     def _error(self, timeout: float, cause: str) -> CheckpointError:
         """If a rank is missing, this raises an error that names it."""
-        roll_call(self._transport, PURPOSE, min(timeout, _ROLL_CALL))
+        with self._exchange(min(timeout, _ROLL_CALL)):
+            pass
         self._transport.broken = f"could not {PURPOSE}: {cause}"
         return CheckpointError(f"The ranks {self._transport.broken}")
-
-
-@functools.cache
-def agreement_of(transport: Transport) -> Agreement:
-    return Agreement(transport)

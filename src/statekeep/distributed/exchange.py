@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-import threading
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -11,8 +11,8 @@ import msgspec
 
 from statekeep import errors
 from statekeep.distributed.messages import Envelope, Failure
-from statekeep.distributed.pulse import Listener, pulse_of
-from statekeep.distributed.transports.base import CALLER_CHANNEL, Transport, poll
+from statekeep.distributed.pulse import JointWork, Pulse
+from statekeep.distributed.transports.base import poll
 from statekeep.errors import CheckpointError
 from statekeep.runtime import progress
 
@@ -28,15 +28,6 @@ class GaveUp(CheckpointError):
 
 class NotShared(CheckpointError):
     """The ranks see different folders under one path, so nothing was committed."""
-
-
-class JointWork(Listener):
-    """Something that no rank can finish unless all are there."""
-
-    def __init__(self, timeout: float, *, is_holding_up_the_job: bool) -> None:
-        super().__init__(timeout)
-        self.is_holding_up_the_job = is_holding_up_the_job
-        """Whether every rank's training thread should be in it too, and so in none of the program's own code."""
 
 
 _RAISED_ON_ALL_RANKS: dict[str, Any] = {
@@ -66,40 +57,28 @@ class Exchange:
         total = exchange.scatter(counts and [sum(counts)] * len(counts), int)
     ```
 
-    A block that needs no messages may leave out either call. With no transport, there is only this process.
+    A block that needs no messages may leave out either call. With no pulse, there is only this process.
     `timeout` counts from the last time that any rank got on with reading or writing.
     """
 
-    def __init__(
-        self,
-        transport: Transport | None,
-        purpose: str,
-        channel: int,
-        timeout: float,
-        *,
-        follows_the_program: bool = False,
-    ) -> None:
-        """With `follows_the_program`, other ranks may still be in the program's own code."""
-        self._transport, self._purpose, self._channel, self._timeout = transport, purpose, channel, timeout
+    def __init__(self, pulse: Pulse | None, purpose: str, channel: int, timeout: float) -> None:
+        self._pulse, self._purpose, self._channel, self._timeout = pulse, purpose, channel, timeout
         self._stage = _Stage.WORKING
         self._arrived: list[int] = []
         """The other ranks that rank 0 has heard from."""
-        self._follows_the_program = follows_the_program
         self._resources = contextlib.ExitStack()
 
     def __enter__(self) -> "Exchange":
-        if (transport := self._transport) is not None:
-            holds_up = threading.current_thread() is threading.main_thread() and not self._follows_the_program
-            work = JointWork(self._timeout, is_holding_up_the_job=holds_up)
-            self._resources.enter_context(pulse_of(transport).beating_for(work))
-            self._resources.enter_context(progress.awaited(lambda: raise_if_lost(transport, self._purpose)))
+        if (pulse := self._pulse) is not None:
+            self._resources.enter_context(pulse.beating_for(JointWork(self._timeout)))
+            self._resources.enter_context(progress.awaited(functools.partial(raise_if_lost, pulse, self._purpose)))
         return self
 
     def gather(self, message: T, kind: type[T]) -> list[T] | None:
         """Every rank's message, on rank 0."""
-        if self._transport is None:
+        if self._pulse is None:
             return [message]
-        envelopes = self._gather(self._transport, self._envelope(message), None)
+        envelopes = self._gather(self._pulse, self._envelope(message), None)
         if envelopes is None:
             return None
         decode = msgspec.msgpack.Decoder(kind).decode
@@ -107,10 +86,10 @@ class Exchange:
 
     def scatter(self, answers: Sequence[T] | None, kind: type[T]) -> T:
         """This rank's answer. Rank 0 gives one for each rank, and the others give None."""
-        if self._transport is None:
+        if self._pulse is None:
             assert answers is not None
             return answers[0]
-        body = self._scatter(self._transport, [self._envelope(answer) for answer in answers or ()], None)
+        body = self._scatter(self._pulse, [self._envelope(answer) for answer in answers or ()], None)
         return answers[0] if answers else msgspec.msgpack.decode(body, type=kind)
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
@@ -118,71 +97,76 @@ class Exchange:
             self._finish(error)
 
     def _finish(self, error: BaseException | None) -> None:
-        transport = self._transport
-        if transport is None or self._stage is _Stage.DONE or not isinstance(error, Exception | None):
+        pulse = self._pulse
+        if pulse is None or self._stage is _Stage.DONE or not isinstance(error, Exception | None):
             return
-        envelope = self._envelope(None, None if error is None else self._describe(error, transport.rank))
+        envelope = self._envelope(None, None if error is None else self._describe(error, pulse.transport.rank))
         if self._stage is _Stage.WORKING:
-            self._gather(transport, envelope, error)
-        self._scatter(transport, [envelope] * transport.size, error)
+            self._gather(pulse, envelope, error)
+        self._scatter(pulse, [envelope] * pulse.transport.size, error)
 
     def _envelope(self, message: object, failure: Failure | None = None) -> Envelope:
         return Envelope(self._purpose, msgspec.Raw(msgspec.msgpack.encode(message)), failure)
 
-    def _gather(self, transport: Transport, mine: Envelope, own_error: Exception | None) -> list[Envelope] | None:
-        with self._using(transport):
-            if transport.rank != 0:
-                transport.send(self._channel, 0, msgspec.msgpack.encode(mine))
+    def _gather(self, pulse: Pulse, mine: Envelope, own_error: Exception | None) -> list[Envelope] | None:
+        with self._using(pulse):
+            if pulse.transport.rank != 0:
+                pulse.transport.send(self._channel, 0, msgspec.msgpack.encode(mine))
                 self._stage = _Stage.DECIDING
                 return None
-            since, others = time.monotonic(), range(1, transport.size)
-            received = [mine, *(self._receive(transport, rank, self._timeout, since) for rank in others)]
+            since, others = time.monotonic(), range(1, pulse.transport.size)
+            received = [mine, *(self._receive(pulse, rank, self._timeout, since) for rank in others)]
         self._stage = _Stage.DECIDING
         self._arrived = [rank for rank, envelope in enumerate(received) if rank and envelope]
-        if (failure := self._judge(received, pulse_of(transport).lost)) is not None:
-            self._scatter(transport, [self._envelope(None, failure)] * transport.size, own_error)
+        if (failure := self._judge(received, pulse.lost)) is not None:
+            self._scatter(pulse, [self._envelope(None, failure)] * pulse.transport.size, own_error)
         return [envelope for envelope in received if envelope]
 
-    def _scatter(self, transport: Transport, answers: list[Envelope], own_error: Exception | None) -> msgspec.Raw:
+    def _scatter(self, pulse: Pulse, answers: list[Envelope], own_error: Exception | None) -> msgspec.Raw:
         self._stage = _Stage.DONE
-        with self._using(transport):
-            mine = self._send_answers(transport, answers) if transport.rank == 0 else self._await_answer(transport)
+        with self._using(pulse):
+            mine = self._send_answers(pulse, answers) if pulse.transport.rank == 0 else self._await_answer(pulse)
         if mine.failure is not None:
-            _raise(transport, mine.failure, own_error)
+            _raise(pulse, mine.failure, own_error)
         return mine.body
 
-    def _send_answers(self, transport: Transport, answers: list[Envelope]) -> Envelope:
+    def _send_answers(self, pulse: Pulse, answers: list[Envelope]) -> Envelope:
+        transport = pulse.transport
         for rank in range(1, transport.size):
             transport.send(self._channel, rank, msgspec.msgpack.encode(answers[rank]))
+        sent = time.monotonic()
+
+        def gives_up() -> bool:
+            return time.monotonic() > sent + (_LINGER_AFTER_A_LOSS if pulse.lost else _LINGER)
+
         # Rank 0 may host the store, and be about to exit.
-        deadline = time.monotonic() + (_LINGER_AFTER_A_LOSS if pulse_of(transport).lost else _LINGER)
         with contextlib.suppress(RuntimeError):
             for rank in self._arrived:
-                poll(lambda: transport.delivered(self._channel, rank), lambda: time.monotonic() > deadline)  # noqa: B023
+                poll(functools.partial(transport.delivered, self._channel, rank), gives_up)
         return answers[0]
 
-    def _await_answer(self, transport: Transport) -> Envelope:
+    def _await_answer(self, pulse: Pulse) -> Envelope:
         # Longer than rank 0 waits, so that its word on who is missing arrives first.
-        answer = self._receive(transport, 0, 1.5 * self._timeout + 1, time.monotonic())
+        answer = self._receive(pulse, 0, 1.5 * self._timeout + 1, time.monotonic())
         if answer is None:
-            raise_if_lost(transport, self._purpose)
-            transport.broken = f"could not {self._purpose}: rank 0 did not answer within {self._timeout:g} s."
-            raise CheckpointError(f"The ranks {transport.broken}")
+            raise_if_lost(pulse, self._purpose)
+            pulse.transport.broken = f"could not {self._purpose}: rank 0 did not answer within {self._timeout:g} s."
+            raise CheckpointError(f"The ranks {pulse.transport.broken}")
         return answer
 
-    def _receive(self, transport: Transport, sender: int, timeout: float, since: float) -> Envelope | None:
-        data = pulse_of(transport).wait(lambda: transport.receive(self._channel, sender), timeout, since)
+    def _receive(self, pulse: Pulse, sender: int, timeout: float, since: float) -> Envelope | None:
+        data = pulse.wait(lambda: pulse.transport.receive(self._channel, sender), timeout, since)
         return msgspec.msgpack.decode(data, type=Envelope) if data else None
 
     @contextlib.contextmanager
-    def _using(self, transport: Transport) -> Iterator[None]:
+    def _using(self, pulse: Pulse) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
             self._stage = _Stage.DONE
-            raise_if_lost(transport, self._purpose)
-            transport.broken = f"could not {self._purpose}: rank 0, or the store that the ranks share, is gone."
-            raise CheckpointError(f"The ranks {transport.broken}") from error
+            raise_if_lost(pulse, self._purpose)
+            pulse.transport.broken = f"could not {self._purpose}: rank 0, or the store that the ranks share, is gone."
+            raise CheckpointError(f"The ranks {pulse.transport.broken}") from error
 
     def _describe(self, error: Exception, rank: int) -> Failure:
         text = f"The ranks could not {self._purpose}: rank {rank} failed with {type(error).__name__}: {error}"
@@ -190,9 +174,9 @@ class Exchange:
 
     def _judge(self, received: list[Envelope | None], lost: str | None) -> Failure | None:
         could_not = f"The ranks could not {self._purpose}"
-        if lost is not None:
-            return Failure(GaveUp.__name__, f"{could_not}: {lost}")
         if absent := [str(rank) for rank, envelope in enumerate(received) if envelope is None]:
+            if lost is not None:
+                return Failure(GaveUp.__name__, f"{could_not}: {lost}")
             who = f"rank {absent[0]}" if len(absent) == 1 else f"ranks {', '.join(absent[:16])}"
             return Failure(GaveUp.__name__, f"{could_not}: {who} did not arrive within {self._timeout:g} s.")
         for rank, envelope in enumerate(received):
@@ -205,21 +189,15 @@ class Exchange:
         )
 
 
-def roll_call(transport: Transport, purpose: str, timeout: float) -> None:
-    """Raise, naming the rank, if one is missing."""
-    with Exchange(transport, purpose, CALLER_CHANNEL, timeout):
-        pass
+def raise_if_lost(pulse: Pulse, purpose: str) -> None:
+    if (lost := pulse.lost) is not None:
+        pulse.transport.broken = f"could not {purpose}: {lost}"
+        raise CheckpointError(f"The ranks {pulse.transport.broken}")
 
 
-def raise_if_lost(transport: Transport, purpose: str) -> None:
-    if (lost := pulse_of(transport).lost) is not None:
-        transport.broken = f"could not {purpose}: {lost}"
-        raise CheckpointError(f"The ranks {transport.broken}")
-
-
-def _raise(transport: Transport, failure: Failure, own_error: Exception | None) -> NoReturn:
+def _raise(pulse: Pulse, failure: Failure, own_error: Exception | None) -> NoReturn:
     if failure.error_class == GaveUp.__name__:
-        transport.broken = failure.text
+        pulse.transport.broken = failure.text
     if own_error is not None and type(own_error).__name__ == failure.error_class:
         raise own_error
     raise _RAISED_ON_ALL_RANKS.get(failure.error_class, CheckpointError)(failure.text) from own_error

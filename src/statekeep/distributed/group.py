@@ -1,29 +1,70 @@
 """The processes that share a checkpoint, and the steps that they take together."""
 
-from collections.abc import Callable
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from statekeep.distributed import agreement
-from statekeep.distributed.exchange import Exchange, raise_if_lost, roll_call
-from statekeep.distributed.pulse import Pulse, pulse_of
+from statekeep.distributed import agreement, processes
+from statekeep.distributed.exchange import Exchange, raise_if_lost
+from statekeep.distributed.processes import Process
+from statekeep.distributed.pulse import Listener, Pulse
 from statekeep.distributed.transports.base import CALLER_CHANNEL, SAVE_CHANNELS, Transport
 from statekeep.distributed.transports.table import transport_for
 from statekeep.errors import CheckpointError
+from statekeep.runtime import progress
 
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 600.0
 
 
-class Group:
-    """With no transport, it is this process alone."""
+class _Connection:
+    """What lasts from one call on a user's group to the next."""
 
-    def __init__(self, transport: Transport | None = None, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self._transport = transport
+    def __init__(self, transport: Transport) -> None:
+        self.transport, self.pulse = transport, Pulse(transport)
+        self.agreement = agreement.Agreement(self.pulse)
+
+    def make_ready(self, purpose: str, timeout: float) -> None:
+        if self.transport.broken:
+            raise CheckpointError(f"The ranks are out of step, so restart the job. Earlier: {self.transport.broken}")
+        raise_if_lost(self.pulse, purpose)
+        if not self.pulse.has_met:
+            self._meet(purpose, timeout)
+
+    def _meet(self, purpose: str, timeout: float) -> None:
+        with Exchange(self.pulse, purpose, CALLER_CHANNEL, timeout) as exchange:
+            everyone, name = exchange.gather(processes.this_process(), Process), os.urandom(8).hex()
+            answers = [(name, nearby) for nearby in processes.to_watch(everyone)] if everyone else None
+            name, nearby = exchange.scatter(answers, tuple[str, dict[int, Process]])
+        self.transport.isolate(name)
+        self.pulse.note_meeting(nearby)
+
+
+_connections: dict[int | str, _Connection] = {}
+
+
+def _connection_for(group: object) -> _Connection:
+    key = group if isinstance(group, str) else id(group)
+    if key not in _connections:
+        _connections[key] = _Connection(transport_for(group))
+        if not isinstance(group, str):
+            # A destroyed group's store must go. If it stayed, the next `init_process_group` would find it, and hang.
+            weakref.finalize(group, _connections.pop, key).atexit = False
+    return _connections[key]
+
+
+class Group:
+    """With no connection, it is this process alone."""
+
+    def __init__(self, connection: _Connection | None = None, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self._connection = connection
         self.timeout = timeout
-        self.rank, self.size = (transport.rank, transport.size) if transport else (0, 1)
-        self.is_local = transport is None
+        self.rank, self.size = (connection.transport.rank, connection.transport.size) if connection else (0, 1)
+        self.is_local = connection is None
 
     @classmethod
     def of(cls, group: object, timeout: float | timedelta | None = None) -> "Group":
@@ -31,35 +72,49 @@ class Group:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds is not None and not seconds > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-        return cls(None if group is None else transport_for(group), seconds or DEFAULT_TIMEOUT)
+        return cls(None if group is None else _connection_for(group), seconds or DEFAULT_TIMEOUT)
+
+    def close(self) -> None:
+        """Let go of the user's group. Only `rank` and `size` may be used after this."""
+        self._connection = None
 
     @property
     def is_broken(self) -> bool:
-        return self._transport is not None and self._transport.broken is not None
+        return self._connection is not None and self._connection.transport.broken is not None
 
     @property
     def pulse(self) -> Pulse | None:
         """None if there is no other rank."""
-        return pulse_of(self._transport) if self._transport is not None and self.size > 1 else None
+        return self._connection.pulse if self._connection is not None and self.size > 1 else None
 
     def raise_if_a_rank_is_lost(self) -> None:
-        if self._transport is not None:
-            raise_if_lost(self._transport, "go on")
+        if (pulse := self.pulse) is not None:
+            raise_if_lost(pulse, "go on")
+
+    @contextlib.contextmanager
+    def at_work(self) -> Iterator[None]:
+        """Keep the other ranks waiting while this one reads or writes outside any `together`."""
+        if (pulse := self.pulse) is None:
+            yield
+            return
+        with pulse.beating_for(Listener(self.timeout)), progress.awaited():
+            yield
 
     def check_background_saves(self) -> None:
-        if self._transport and not self._transport.allows_threads:
+        if self._connection and not self._connection.transport.allows_threads:
             raise ValueError("A background save needs MPI_THREAD_MULTIPLE. Pass background=False.")
 
     def new_channel(self) -> int:
         """For one save, which may go on in the background beside others. Every rank must ask, in the same order."""
-        if self._transport is None:
+        if self._connection is None:
             return CALLER_CHANNEL
-        self._transport.saves_begun += 1
-        return 1 + self._transport.saves_begun % SAVE_CHANNELS
+        transport = self._connection.transport
+        transport.saves_begun += 1
+        return 1 + transport.saves_begun % SAVE_CHANNELS
 
     def together(self, purpose: str, channel: int = CALLER_CHANNEL) -> Exchange:
         """A `with` block that raises on all ranks if it fails on one. `purpose` completes "could not ..."."""
-        return Exchange(self._ready_transport(purpose), purpose, channel, self.timeout)
+        return Exchange(self._ready(purpose).pulse if self.size > 1 else None, purpose, channel, self.timeout)
 
     def on_leader(self, purpose: str, work: Callable[[], T], kind: Any = None) -> T:
         """Do work on rank 0 alone, and give every rank its result, which is of type `kind`."""
@@ -69,18 +124,12 @@ class Group:
 
     def maximum(self, *numbers: int) -> list[int]:
         """For each number or flag, the largest that any rank gave."""
-        if (transport := self._ready_transport(agreement.PURPOSE)) is None:
+        if self.size == 1:
             return list(numbers)
-        return agreement.agreement_of(transport).maximum(list(map(int, numbers)), self.timeout)
+        return self._ready(agreement.PURPOSE).agreement.maximum(list(map(int, numbers)), self.timeout)
 
-    def _ready_transport(self, purpose: str) -> Transport | None:
-        """None if there is no other rank to talk to."""
-        if (transport := self._transport) is None or self.size == 1:
-            return None
-        if transport.broken:
-            raise CheckpointError(f"The ranks are out of step, so restart the job. Earlier: {transport.broken}")
-        raise_if_lost(transport, purpose)
-        if not transport.is_isolated:
-            roll_call(transport, purpose, self.timeout)
-            transport.isolate()
-        return transport
+    def _ready(self, purpose: str) -> _Connection:
+        if self._connection is None:
+            raise RuntimeError("The run has been left, so its ranks can do nothing more together.")
+        self._connection.make_ready(purpose, self.timeout)
+        return self._connection

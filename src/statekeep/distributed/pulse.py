@@ -2,20 +2,22 @@
 
 The ranks form a tree. Each has a thread that talks only to its neighbours and passes their news on, so a rank's traffic
 does not grow with the job. Nothing is sent while there is no news.
+
+A rank is lost if its process has ended, which the ranks of its machine see. Once some rank has a reason to doubt, it is
+also lost if it gives a neighbour no answer. That is the weaker sign, since a call that holds the GIL silences a rank.
 """
 
 import collections
 import contextlib
-import enum
-import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 import msgspec
 
+from statekeep.distributed.processes import Process
 from statekeep.distributed.transports.base import PULSE_CHANNEL, Transport, poll
 from statekeep.runtime import progress, threads
 
@@ -23,26 +25,20 @@ T = TypeVar("T")
 
 _CHILDREN = 16
 
+SECONDS_TO_ANSWER = 15.0
 
-class Doubt(enum.IntEnum):
-    """How much reason a rank has to ask whether the others are still there."""
-
-    NONE = 0
-    SOME = 1
-    """The job must stop. But a rank may be in a call of the program's that keeps its other threads from running."""
-    MUCH = 2
-    """A connection has failed, or the job must stop and is only waiting for its ranks."""
-
-
-SECONDS_TO_ANSWER = {Doubt.SOME: 15.0, Doubt.MUCH: 4.0}
+_SECONDS_AFTER_AN_END = 1.0
+"""A rank may exit as soon as it has had its last answer, while the others' are still on their way."""
 
 
 class _Note(msgspec.Struct, array_like=True):
-    """Any note shows that its sender is there. The fields speak for all the ranks on the sender's side of the tree."""
+    """Any note shows that its sender is there. The first fields speak for all the ranks on its side of the tree."""
 
     has_worked: bool = False
-    doubt: Doubt = Doubt.NONE
+    has_doubt: bool = False
     lost: str | None = None
+    has_left: bool = False
+    """Whether an error has taken the sender out of the run, though its process may go on."""
 
 
 class Listener:
@@ -51,36 +47,56 @@ class Listener:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
 
-    def doubt(self) -> Doubt:
-        return Doubt.NONE
+    def has_doubt(self) -> bool:
+        """Whether to ask if the other ranks are still there."""
+        return False
 
-    def note_loss(self, lost: str) -> None:
-        """Called again and again from the thread, once a rank is lost."""
+    def look(self) -> None:
+        """Called from the thread after each beat."""
+
+
+class JointWork(Listener):
+    """Something that no rank can finish unless all are there."""
 
 
 class Pulse:
     def __init__(self, transport: Transport) -> None:
-        self._transport, rank = transport, transport.rank
+        self.transport, rank = transport, transport.rank
         children = range(rank * _CHILDREN + 1, min((rank + 1) * _CHILDREN + 1, transport.size))
         self._neighbours = [*children, (rank - 1) // _CHILDREN] if rank else [*children]
+        self.has_met = False
+        """Until the ranks have met, nothing is sent."""
         self.lost: str | None = None
         """Says which rank is gone, once one is. That is for good."""
         self.listeners: list[Listener] = []
-        self._changing, self._beating = threading.RLock(), threading.Lock()
+        self._changing, self._talking = threading.RLock(), threading.Lock()
         self._stop_thread: Callable[[], None] | None = None
-        self._last_work, self._own_work = -math.inf, progress.work_done()
+        self._processes: dict[int, Process] = {}
+        self._last_work, self._own_work = -math.inf, progress.last_work()
         self._not_told_of_work: set[int] = set()
         self._told_of_work = dict.fromkeys(self._neighbours, -math.inf)
-        self._doubts: dict[int, tuple[Doubt, float]] = {}
-        """What each neighbour last asked, and when."""
-        self._silence: collections.defaultdict[int, float] = collections.defaultdict(float)
-        """For how long each has been asked in vain. Time in which this process could not listen does not count."""
+        self._asked_at: dict[int, float] = {}
+        self._left: set[int] = set()
+        # These two count beats and not the clock, so time in which this process could not look is held against no one.
+        self._seconds_silent: dict[int, float] = collections.defaultdict(float)
+        self._seconds_ended: dict[int, float] = collections.defaultdict(float)
         self._has_told_of_loss = False
         self._next_try = -math.inf
 
+    def note_meeting(self, on_this_machine: Mapping[int, Process]) -> None:
+        self._processes = {rank: process for rank, process in on_this_machine.items() if process.is_visible()}
+        self.has_met = True
+
+    def tell_whether_left(self, has_left: bool) -> None:
+        if self.has_met and self.lost is None and has_left != (self.transport.rank in self._left):
+            with self._talking, contextlib.suppress(RuntimeError):
+                self._left ^= {self.transport.rank}
+                for rank in self._neighbours:
+                    self._send(rank)
+
     def wait(self, attempt: Callable[[], T], timeout: float, since: float) -> T:
         """Poll until `attempt` gives something, a rank is lost, or no rank has done any work for `timeout`."""
-        return poll(attempt, lambda: self.is_in_vain(timeout, since), self._transport.size)
+        return poll(attempt, lambda: self.is_in_vain(timeout, since), self.transport.size)
 
     def is_in_vain(self, timeout: float, since: float) -> bool:
         return self.lost is not None or time.monotonic() > max(since, self._last_work) + timeout
@@ -90,7 +106,7 @@ class Pulse:
         try:
             with self._changing:
                 self.listeners = [*self.listeners, listener]
-                if self._stop_thread is None and self._transport.allows_threads:
+                if self._stop_thread is None and self.transport.allows_threads:
                     self._start_thread()
             yield
         finally:
@@ -106,8 +122,7 @@ class Pulse:
 
         def run() -> None:
             while not stopped.acquire(timeout=self._pause()) and self.listeners:
-                with self._beating:
-                    self.beat()
+                self.beat()
 
         def stop() -> None:
             stopped.release()
@@ -121,37 +136,47 @@ class Pulse:
         return min((listener.timeout for listener in self.listeners), default=math.inf) / 20
 
     def _pause(self) -> float:
-        return min(max(0.25, self._transport.size / 1000), 2, max(0.01, self._pause_between_news_of_work()))
+        return min(max(0.25, self.transport.size / 1000), 2, max(0.01, self._pause_between_news_of_work()))
 
     def beat(self) -> None:
-        doubt = max((listener.doubt() for listener in self.listeners), default=Doubt.NONE)
-        try:
-            is_time = doubt or time.monotonic() >= self._next_try
-            if is_time and self._transport.is_isolated and not self._has_told_of_loss:
-                self._tell(doubt, self._listen())
-        except RuntimeError:
-            self._next_try = time.monotonic() + 10  # PyTorch logs each failure at length.
-            if doubt:
-                self.lost = self.lost or "rank 0, or the store that the ranks share, is gone."
-                self._has_told_of_loss = True
-        if self.lost is not None:
-            for listener in self.listeners:
-                listener.note_loss(self.lost)
+        has_doubt = any(listener.has_doubt() for listener in self.listeners)
+        with self._talking:
+            self._look_at_processes()
+            try:
+                if self.has_met and not self._has_told_of_loss and (has_doubt or time.monotonic() >= self._next_try):
+                    self._tell(has_doubt, self._listen())
+            except RuntimeError:
+                self._next_try = time.monotonic() + 10  # PyTorch logs each failure at length.
+                if has_doubt:
+                    self.lost = self.lost or "rank 0, or the store that the ranks share, is gone."
+                    self._has_told_of_loss = True
+        for listener in self.listeners:
+            listener.look()
+
+    def _look_at_processes(self) -> None:
+        for rank, process in self._processes.items():
+            if process.has_ended():
+                self._seconds_ended[rank] += self._pause()
+        if self.lost is None and self._seconds_ended:
+            first = max(self._seconds_ended, key=self._seconds_ended.__getitem__)
+            if self._seconds_ended[first] > _SECONDS_AFTER_AN_END + self._pause():
+                self.lost = f"rank {first} has died: its process is gone."
 
     def _listen(self) -> set[int]:
         """Returns the neighbours that want an answer."""
-        if (work := progress.work_done()) != self._own_work:
+        if (work := progress.last_work()) != self._own_work:
             self._own_work = work
-            self._note_work(self._transport.rank)
+            self._note_work(self.transport.rank)
         asking = set()
         for rank in self._neighbours:
-            while data := self._transport.receive(PULSE_CHANNEL, rank):
+            while data := self.transport.receive(PULSE_CHANNEL, rank):
                 note = msgspec.msgpack.decode(data, type=_Note)
-                self._silence[rank], self.lost = 0, self.lost or note.lost
+                self._seconds_silent[rank], self.lost = 0, self.lost or note.lost
+                (self._left.add if note.has_left else self._left.discard)(rank)
                 if note.has_worked:
                     self._note_work(rank)
-                if note.doubt:
-                    self._doubts[rank] = note.doubt, time.monotonic()
+                if note.has_doubt:
+                    self._asked_at[rank] = time.monotonic()
                     asking.add(rank)
         return asking
 
@@ -159,24 +184,25 @@ class Pulse:
         self._last_work = time.monotonic()
         self._not_told_of_work.update(rank for rank in self._neighbours if rank != source)
 
-    def _tell(self, own_doubt: Doubt, asking: set[int]) -> None:
+    def _tell(self, has_doubt: bool, asking: set[int]) -> None:
         now, pause = time.monotonic(), self._pause()
-        recent = {rank: doubt for rank, (doubt, when) in self._doubts.items() if now - when < 4 * pause}
-        doubts = {to: max([own_doubt, *(recent[rank] for rank in recent if rank != to)]) for to in self._neighbours}
-        for rank, doubt in doubts.items():
-            self._silence[rank] = self._silence[rank] + pause if doubt else 0
-            if doubt and self._silence[rank] > SECONDS_TO_ANSWER[doubt] + 2 * pause:
+        doubting = {rank for rank, when in self._asked_at.items() if now - when < 4 * pause}
+        to_ask = {rank for rank in self._neighbours if has_doubt or doubting - {rank}}
+        for rank in self._neighbours:
+            must_answer = rank in to_ask and (rank not in self._processes or rank in self._left)
+            self._seconds_silent[rank] = self._seconds_silent[rank] + pause if must_answer else 0
+            if self._seconds_silent[rank] > SECONDS_TO_ANSWER + 2 * pause:
                 self.lost = self.lost or f"rank {rank} has died or left the run: it gives no sign of life."
-        for rank, doubt in doubts.items():
+        lost = self.lost
+        for rank in self._neighbours:
             is_time = now - self._told_of_work[rank] >= self._pause_between_news_of_work()
             if has_worked := is_time and rank in self._not_told_of_work:
                 self._not_told_of_work.remove(rank)
                 self._told_of_work[rank] = now
-            if has_worked or doubt or self.lost or rank in asking:
-                self._transport.send(PULSE_CHANNEL, rank, msgspec.msgpack.encode(_Note(has_worked, doubt, self.lost)))
-        self._has_told_of_loss = self.lost is not None
+            if has_worked or lost or rank in to_ask or rank in asking:
+                self._send(rank, has_worked=has_worked, has_doubt=rank in to_ask)
+        self._has_told_of_loss = lost is not None
 
-
-@functools.cache
-def pulse_of(transport: Transport) -> Pulse:
-    return Pulse(transport)
+    def _send(self, to: int, *, has_worked: bool = False, has_doubt: bool = False) -> None:
+        note = _Note(has_worked, has_doubt, self.lost, self.transport.rank in self._left)
+        self.transport.send(PULSE_CHANNEL, to, msgspec.msgpack.encode(note))

@@ -27,6 +27,7 @@ from statekeep.native.destination import Destination
 from statekeep.native.folder_writer import DataFileWriter, LinkSource
 from statekeep.native.manifest import StepRecord
 from statekeep.native.steps import later_entries, size_of, warn_if_part_of_a_run, without_run_entries
+from statekeep.runtime import progress
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.nan import names_with_nan
 from statekeep.snapshot.tree import Branch, Snapshot
@@ -134,7 +135,8 @@ class PlannedSave:
         with self._finishing() as (exchange, files):
             with_nan = self._names_with_unexpected_nan(parts)
             may_have_diverged = any(name in save.known_arrays or not save.known_arrays for name in with_nan)
-            written = files.write(parts, self.order.branches, save.link_from)
+            with progress.storing():
+                written = files.write(parts, self.order.branches, save.link_from)
             if not written:
                 shared_folder.check_save_is_seen(save.group, save.folder, self.order.save)
             reports = exchange.gather(
@@ -166,13 +168,14 @@ class PlannedSave:
         manifest = self.plan.manifest(reports, self.order.save, step)
         if step is not None:
             step.nbytes = size_of(manifest.arrays)
-        self.transaction.commit(
-            folders.encode(manifest, save.folder),
-            [file.name for file in manifest.files],
-            overwrite=save.dest.overwrite,
-            read_only=save.dest.read_only,
-            guard=save.guard,
-        )
+        with progress.storing():
+            self.transaction.commit(
+                folders.encode(manifest, save.folder),
+                [file.name for file in manifest.files],
+                overwrite=save.dest.overwrite,
+                read_only=save.dest.read_only,
+                guard=save.guard,
+            )
         return Outcome(self.order.save, step, new_nan[:10])
 
     def fail(self, error: BaseException) -> None:

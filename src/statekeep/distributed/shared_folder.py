@@ -15,6 +15,8 @@ _PROBE = ".statekeep-probe-"
 _LONGEST_DELAY = 65.0
 """By default, NFS may show a machine what a folder held up to a minute ago."""
 
+_SHORT_DELAY = 5.0
+
 
 def check_on_entering(group: Group, folder: Path, lock_name: str) -> None:
     """Rank 0, which holds the folder's lock, makes an empty file, and every other rank must see it."""
@@ -38,7 +40,7 @@ def check_on_entering(group: Group, folder: Path, lock_name: str) -> None:
         name = group.on_leader(purpose, make_probe, str)
         with group.together(purpose):
             # Listing a folder makes NFS ask its server again.
-            if group.rank and not _soon(group, lambda: bool((folder / name).kind()) or name in folder.names()):
+            if group.rank and not _soon(group, folder, lambda: bool((folder / name).kind()) or name in folder.names()):
                 raise _error(folder, blind=group.rank, writer=0)
 
 
@@ -49,7 +51,7 @@ def check_files_are_seen(group: Group, folder: Path, files: Sequence[Sequence[st
         names = set(folder.names())
         return [rank for rank, own in enumerate(files) if not names.issuperset(own)]
 
-    if any(files[1:]) and not _soon(group, lambda: not unseen_ranks()) and (ranks := unseen_ranks()):
+    if any(files[1:]) and not _soon(group, folder, lambda: not unseen_ranks()) and (ranks := unseen_ranks()):
         raise _error(folder, blind=0, writer=ranks[0])
 
 
@@ -59,13 +61,14 @@ def check_save_is_seen(group: Group, folder: Path, save: str) -> None:
     def sees_marker() -> bool:
         return any(match and match["save"] == save for match in map(commit.MARKER.fullmatch, folder.names()))
 
-    if group.rank and not _soon(group, sees_marker):
+    if group.rank and not _soon(group, folder, sees_marker):
         raise _error(folder, blind=group.rank, writer=0)
 
 
-def _soon(group: Group, is_seen: Callable[[], bool]) -> bool:
-    deadline, pause = time.monotonic() + min(_LONGEST_DELAY, group.timeout / 2), 0.02
+def _soon(group: Group, folder: Path, is_seen: Callable[[], bool]) -> bool:
+    since, pause = time.monotonic(), 0.02
     while not is_seen():
+        deadline = since + min(_LONGEST_DELAY if folder.shows_changes_late else _SHORT_DELAY, group.timeout / 2)
         group.raise_if_a_rank_is_lost()
         if (left := deadline - time.monotonic()) <= 0:
             return False

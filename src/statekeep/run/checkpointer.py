@@ -12,7 +12,6 @@ from statekeep.api.save import save
 from statekeep.distributed.group import Group
 from statekeep.native.manifest import FORMAT_NAME
 from statekeep.objects.build import Builder
-from statekeep.run.signals import lost_ranks
 from statekeep.snapshot.tree import Branch, Snapshot
 from statekeep.storage.base import as_path
 from statekeep.storage.locating import Location, locate
@@ -34,8 +33,7 @@ class Checkpointer:
 
     def wait_without_raising(self) -> None:
         if self._write is not None:
-            with lost_ranks.waiting_for_a_write():
-                self._write.wait()
+            self._write.wait()
 
     def wait(self) -> None:
         self.wait_without_raising()

@@ -47,6 +47,7 @@ class EnteredRun:
     ) -> None:
         """Locks the folder and resumes. Closing `resources` undoes all that it sets up."""
         entered, self._entered_at, self._error_on_entering = time.monotonic(), Site.of(caller), sys.exc_info()[1]
+        resources.callback(group.close)
         self.signals = StopSignals(settings.signals)
         resources.enter_context(self.signals.catching())
         resources.enter_context(lost_ranks.watching(group, self.signals))

@@ -1,6 +1,7 @@
 """The checkpointer for a folder of numbered steps, on every rank together."""
 
 import contextlib
+import copy
 import errno
 import functools
 import time
@@ -122,14 +123,14 @@ class StepCheckpointer(Checkpointer):
 
     # Saving.
 
-    def earlier_weights(self, step: int, epoch: int, copy: WeightsCopy | None) -> EarlierWeights | None:
+    def earlier_weights(self, step: int, epoch: int, weights: WeightsCopy | None) -> EarlierWeights | None:
         """None if no step can show them, or they do not differ from the state's."""
         with self.group.together("capture the state"):
             walked = self.restorer.walk()
-            copies = copy.earlier_arrays(walked, self._capture(walked).tree) if copy else {}
-        changes = Changes([*copies] if copy else None, any(array.boxes is not None for array in copies.values()))
+            copies = weights.earlier_arrays(walked, self._capture(walked).tree) if weights else {}
+        changes = Changes([*copies] if weights else None, any(array.boxes is not None for array in copies.values()))
         names = agree_on_changes(self.group, changes)
-        return EarlierWeights(step, epoch, names, copies if copy else None) if names else None
+        return EarlierWeights(step, epoch, names, copies if weights else None) if names else None
 
     def is_ranked(self, step: int) -> bool:
         """Whether a saved step has the metric that ranks the steps. Only rank 0 knows."""
@@ -168,7 +169,7 @@ class StepCheckpointer(Checkpointer):
             self._write = write
 
         job = JointSave(
-            group,
+            copy.copy(group),  # After Ctrl-C the write outlives the run, which closes its own.
             Destination(place, compression=self._compression),
             self._writers,
             target.record,

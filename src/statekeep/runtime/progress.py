@@ -2,11 +2,17 @@
 
 import contextlib
 import contextvars
+import math
+import time
 from collections.abc import Callable, Iterator
 
 _progress: contextvars.ContextVar[Callable[[int], None] | None] = contextvars.ContextVar("progress", default=None)
 _check: contextvars.ContextVar[Callable[[], None] | None] = contextvars.ContextVar("check", default=None)
-_steps_of_work = [0]
+_last_step = [-math.inf]
+_storing: list[None] = []
+
+LONGEST_CALL = 30.0
+"""For this long, one call to the storage counts as work. An `fsync` shows no progress until it is done."""
 
 
 @contextlib.contextmanager
@@ -29,14 +35,25 @@ def awaited(check: Callable[[], None] = lambda: None) -> Iterator[None]:
         _check.reset(token)
 
 
+@contextlib.contextmanager
+def storing() -> Iterator[None]:
+    """Around awaited work that waits for nothing but the storage."""
+    note_work()
+    _storing.append(None)
+    try:
+        yield
+    finally:
+        _storing.pop()
+
+
 def note_work() -> None:
     if _check.get() is not None:
-        _steps_of_work[0] += 1
+        _last_step[0] = time.monotonic()
 
 
-def work_done() -> int:
-    """Changes whenever awaited work gets on, in any thread."""
-    return _steps_of_work[0]
+def last_work() -> float:
+    """When awaited work last got on, in any thread."""
+    return min(time.monotonic(), _last_step[0] + LONGEST_CALL) if _storing else _last_step[0]
 
 
 def advance(size: int) -> None:

@@ -82,6 +82,11 @@ class Place(abc.ABC):
         """Whether a new file's bytes can be written in any order, with `Writer.range_at`."""
         return False
 
+    @property
+    def shows_changes_late(self) -> bool:
+        """Whether a file that another machine has made may take long to appear here."""
+        return False
+
     @abc.abstractmethod
     def device(self) -> Hashable:
         """Equal for places on one disk, in one bucket or in one file object."""

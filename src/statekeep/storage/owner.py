@@ -18,7 +18,7 @@ PATTERN = r"-(?P<machine>[0-9a-f]{8})p(?P<pid>\d{1,9})"
 _AT_END_OF_NAME = re.compile(rf"{PATTERN}\.\w+$")
 
 
-def _machine() -> str:
+def machine() -> str:
     """Equal for two processes only if a process id means the same to both."""
     facts = [socket.gethostname()]
     with contextlib.suppress(OSError):
@@ -27,14 +27,14 @@ def _machine() -> str:
 
 
 def tag() -> str:
-    return f"-{_machine()}p{os.getpid()}"
+    return f"-{machine()}p{os.getpid()}"
 
 
 def may_be_another_live_process(name: str) -> bool | None:
     """None if the name has no tag. What runs on another machine cannot be known, so there the answer is yes."""
     if (match := _AT_END_OF_NAME.search(name)) is None or sys.platform == "win32":  # Windows' locks reach all.
         return None
-    if match["machine"] != _machine():
+    if match["machine"] != machine():
         return True
     try:
         os.kill(int(match["pid"]), 0)

@@ -47,8 +47,6 @@ class Transport(abc.ABC):
     size: int
     broken: str | None = None
     """Why the ranks can no longer be trusted to be at the same call."""
-    is_isolated = True
-    """If not, `isolate` must be called before the first real message."""
     allows_threads = True
     saves_begun = 0
 
@@ -62,12 +60,12 @@ class Transport(abc.ABC):
     def delivered(self, channel: int, to: int) -> bool:
         """Whether this process may exit without the last message to that rank being lost."""
 
-    def open_reducer(self, name: str, timeout: float) -> Reducer | None:
-        """Every rank calls this at once, with one new name. With None, messages do the reducer's work.
+    def open_reducer(self, timeout: float) -> Reducer | None:
+        """Every rank calls this together, and only once. With None, messages do the reducer's work.
 
         The text of a RuntimeError follows "Rank 3", and ends with advice.
         """
         return None
 
-    def isolate(self) -> None:  # noqa: B027
-        """Once every rank is known to be here, move off the caller's own communicator."""
+    def isolate(self, name: str) -> None:  # noqa: B027
+        """Move to where no one else sends. Every rank calls this together, with one new name, after a first round."""

@@ -18,17 +18,16 @@ class MpiTransport(Transport):
     """Point to point, on a duplicate of the communicator."""
 
     _TAG = 32_000
-    is_isolated = False
 
     def __init__(self, communicator: Any) -> None:
         self._mpi: Any = sys.modules["mpi4py.MPI"]
-        self._comm = communicator
+        self._comm = self._given = communicator  # Held, so that the ranks never differ on whether they have met.
         self.rank, self.size = communicator.Get_rank(), communicator.Get_size()
         self.allows_threads = self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
         self._sending: dict[tuple[int, int], list[tuple[Any, bytes]]] = collections.defaultdict(list)
 
-    def isolate(self) -> None:
-        self._comm, self.is_isolated = self._comm.Dup(), True
+    def isolate(self, name: str) -> None:
+        self._comm = self._comm.Dup()
 
     def send(self, channel: int, to: int, data: bytes) -> None:
         self.delivered(channel, to)
@@ -48,7 +47,7 @@ class MpiTransport(Transport):
         pending[:] = [item for item in pending if not item[0].Test()]
         return not pending
 
-    def open_reducer(self, name: str, timeout: float) -> Reducer:
+    def open_reducer(self, timeout: float) -> Reducer:
         return _MpiReducer(self._mpi, self._comm)
 
 

@@ -11,19 +11,14 @@ TRANSPORTS = {
     '"jax"': jax.connect,
 }
 
-_connected: dict[int | str, tuple[object, Transport]] = {}
-"""A transport counts its messages, so a group keeps the same one. The group is held so that its id is not reused."""
-
 
 def transport_for(group: object) -> Transport:
-    key = group if isinstance(group, str) else id(group)
-    if key not in _connected:
-        transport = next(filter(None, (connect(group) for connect in TRANSPORTS.values())), None)
-        if transport is None:
-            found = repr(group) if isinstance(group, str) else f"a {type(group).__name__}"
-            raise TypeError(f"group must be {', or '.join(TRANSPORTS)}, not {found}.")
-        _connected[key] = group, transport
-    return _connected[key][1]
+    """A transport counts its messages, so a group must keep the same one."""
+    transport = next(filter(None, (connect(group) for connect in TRANSPORTS.values())), None)
+    if transport is None:
+        found = repr(group) if isinstance(group, str) else f"a {type(group).__name__}"
+        raise TypeError(f"group must be {', or '.join(TRANSPORTS)}, not {found}.")
+    return transport
 
 
 def default_group() -> Any:

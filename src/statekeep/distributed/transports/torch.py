@@ -63,10 +63,14 @@ class TorchTransport(Transport):
     def delivered(self, channel: int, to: int) -> bool:
         return not self._store.check([self._key((channel, self.rank, to), -1)])
 
-    def open_reducer(self, name: str, timeout: float) -> Reducer:
+    def isolate(self, name: str) -> None:
+        """The store may have messages that a destroyed group of the same name never read."""
+        self._prefix = f"statekeep/{name}"
+
+    def open_reducer(self, timeout: float) -> Reducer:
         """A gloo group of its own, whatever the group's backend is. Only the group's ranks take part in making it."""
         try:
-            prefix, limit = f"{self._prefix}/{name}", datetime.timedelta(seconds=timeout)
+            prefix, limit = f"{self._prefix}/gloo", datetime.timedelta(seconds=timeout)
             return _GlooReducer(private.gloo_group(self._store, prefix, self.rank, self.size, limit))
         except (RuntimeError, ValueError) as error:
             raise RuntimeError(

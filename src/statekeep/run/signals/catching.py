@@ -18,10 +18,11 @@ class StopSignals:
         self.received: int | None = None
         self.ranks_may_leave = False
         """Whether the job is ending, so that a rank which has gone may simply have finished first."""
+        self.is_exit_agreed = False
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
-        self.received, self.ranks_may_leave = None, False
+        self.received, self.ranks_may_leave, self.is_exit_agreed = None, False, False
         with contextlib.ExitStack() as undo:
             if threading.current_thread() is threading.main_thread() and self._signals:
                 self._catch(undo)
@@ -50,6 +51,7 @@ class StopSignals:
 
     def note_saved(self) -> None:
         """The save that a signal asked for is durable, so the children need not hold out much longer."""
+        self.is_exit_agreed = True
         if self._board is not None:
             self._board.notice.note_saved()
 

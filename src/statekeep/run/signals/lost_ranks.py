@@ -3,29 +3,21 @@
 import contextlib
 import logging
 import os
+import sys
 import time
 from collections.abc import Iterator
 
-from statekeep.distributed.exchange import JointWork
 from statekeep.distributed.group import Group
-from statekeep.distributed.pulse import Doubt, Listener, Pulse
+from statekeep.distributed.pulse import JointWork, Listener, Pulse
 from statekeep.run.signals.catching import StopSignals
 
 _log = logging.getLogger("statekeep")
 
-_SECONDS_TO_LEAVE = 5.0
+_SECONDS_TO_ARRIVE = 3.0
+"""Before the ranks have met, none can be told from a dead one. But there is nothing to save yet either."""
+
+_SECONDS_TO_LEAVE = 3.0
 """After this long, the training thread is taken to be stuck, as in a collective with the lost rank."""
-
-_waits_for_writes: list[None] = []
-
-
-@contextlib.contextmanager
-def waiting_for_a_write() -> Iterator[None]:
-    _waits_for_writes.append(None)
-    try:
-        yield
-    finally:
-        _waits_for_writes.pop()
 
 
 @contextlib.contextmanager
@@ -34,34 +26,41 @@ def watching(group: Group, signals: StopSignals) -> Iterator[None]:
     if (pulse := group.pulse) is None:
         yield
         return
+    earlier_error = sys.exc_info()[1]
+    pulse.tell_whether_left(False)
     with pulse.beating_for(_Watch(group.timeout, pulse, signals)):
         try:
             yield
-        except Exception as error:
-            if not (signals.received and (group.is_broken or pulse.lost)):
-                raise
-            _log.error("statekeep: stopping on the signal with no further save", exc_info=error)
-            raise SystemExit(128 + signals.received) from error
+        finally:
+            # This is also the error of the program's own `with` block, which is not thrown in here.
+            if (error := sys.exc_info()[1]) is not None and error is not earlier_error:
+                if signals.received and isinstance(error, Exception) and (group.is_broken or pulse.lost):
+                    _log.error("statekeep: stopping on the signal with no further save", exc_info=error)
+                    raise SystemExit(128 + signals.received) from error
+                if not (isinstance(error, SystemExit) and signals.is_exit_agreed):
+                    pulse.tell_whether_left(True)
 
 
 class _Watch(Listener):
     def __init__(self, timeout: float, pulse: Pulse, signals: StopSignals) -> None:
         super().__init__(timeout)
         self._pulse, self._signals = pulse, signals
-        self._deadline: float | None = None
+        self._doubted_at: float | None = None
+        self._lost_at: float | None = None
 
-    def doubt(self) -> Doubt:
-        if not self._signals.pending():
-            return Doubt.NONE
-        joint = [each for each in self._pulse.listeners if isinstance(each, JointWork)]
-        if joint and (_waits_for_writes or any(work.is_holding_up_the_job for work in joint)):
-            return Doubt.MUCH
-        return Doubt.SOME if joint or not self._signals.ranks_may_leave else Doubt.NONE
+    def has_doubt(self) -> bool:
+        needs_all = not self._signals.ranks_may_leave or any(type(each) is JointWork for each in self._pulse.listeners)
+        return needs_all and self._signals.pending() is not None
 
-    def note_loss(self, lost: str) -> None:
-        if (number := self._signals.pending()) is None:
+    def look(self) -> None:
+        pulse, now, number = self._pulse, time.monotonic(), self._signals.pending()
+        if number is None or not self.has_doubt():
             return
-        self._deadline = self._deadline or time.monotonic() + _SECONDS_TO_LEAVE
-        if time.monotonic() > self._deadline:
-            _log.error("statekeep: stopping on the signal with no further save, since %s", lost)
-            os._exit(128 + number)
+        self._doubted_at = self._doubted_at or now
+        if not pulse.has_met and now > self._doubted_at + _SECONDS_TO_ARRIVE:
+            pulse.lost = "a signal came before every rank had entered the run."
+        if pulse.lost is not None:
+            self._lost_at = self._lost_at or now
+            if now > self._lost_at + _SECONDS_TO_LEAVE:
+                _log.error("statekeep: stopping on the signal with no further save, since %s", pulse.lost)
+                os._exit(128 + number)

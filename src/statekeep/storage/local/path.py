@@ -48,6 +48,10 @@ class LocalPath(Path):
         is_file = mode is None or stat.S_ISREG(mode)  # Not a pipe or a device.
         return is_file and not (append_only_devices and self.device() in append_only_devices)
 
+    @property
+    def shows_changes_late(self) -> bool:
+        return not system.is_own_disk(self.device())
+
     def device(self) -> int:
         path = self.real_path
         while not os.path.exists(path) and path != os.path.dirname(path):

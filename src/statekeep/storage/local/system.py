@@ -22,6 +22,7 @@ NO_LINKS = UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK}
 
 _ACCESS_LIST = "system.posix_acl_access"
 _F_OFD_SETLK = 37  # A Python that was built on an old system lacks the name.
+_OWN_DISKS = frozenset({b"btrfs", b"ext4", b"overlay", b"tmpfs", b"xfs", b"zfs"})
 
 _seeking = threading.Lock()
 
@@ -205,3 +206,11 @@ def make_appear(fd: int) -> None:
             os.write(fd, b"\n")
         with contextlib.suppress(OSError):
             os.close(os.dup(fd))
+
+
+def is_own_disk(device: int) -> bool:
+    """Whether its file system is known to lie on this machine alone."""
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
+        number = b"%d:%d" % (os.major(device), os.minor(device))
+        return any(line.split()[2] == number and line.split(b" - ")[1].split()[0] in _OWN_DISKS for line in mounts)
+    return False
