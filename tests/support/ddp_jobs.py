@@ -1,4 +1,4 @@
-"""DDP is stopped after each step and resumed, and judged by a loop with no statekeep in it: `ddp_jobs.py NAME FOLDER`."""
+"""DDP is stopped and resumed, and judged by a loop with no statekeep in it: `ddp_jobs.py NAME FOLDER`."""
 
 import contextlib
 import sys

@@ -1,8 +1,11 @@
 """Lightning's Trainer and Fabric on several ranks, judged by unbroken runs: `lightning_jobs.py FOLDER NAME...`."""
 
 import logging
+import os
 import random
 import sys
+import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -12,7 +15,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -113,16 +116,22 @@ class Module(lightning.LightningModule):
         return adam(self)
 
 
-def fit(folder, steps, *, mesh=None, ddp=None, every=1, resumes=False, manual=False, ours=(True, True), **options):
+class FsdpOnTheCpu(lightning.pytorch.strategies.FSDPStrategy):
+    def _setup_model(self, model):
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+
+def fit(folder, steps, *, mesh=None, ddp=None, fsdp=False, every=1, resumes=False, manual=False, ours=(True, True), **options):
     """`mesh` has the arguments of `ModelParallelStrategy`. `ours` says whether to use the plug-in and the callback."""
     seed(0)
     module, strategies, rank = Module(manual), lightning.pytorch.strategies, dist.get_rank()
     part = rank // mesh[1] if mesh else rank
     seed(1 + part + 10 * resumes)
     saver = ModelCheckpoint(folder, every_n_train_steps=every, save_last=True, enable_version_counter=False)
+    strategy = strategies.ModelParallelStrategy(*mesh) if mesh else strategies.DDPStrategy(**ddp or {})
     trainer = lightning.Trainer(
         devices=dist.get_world_size(),
-        strategy=strategies.ModelParallelStrategy(*mesh) if mesh else strategies.DDPStrategy(**ddp or {}),
+        strategy=FsdpOnTheCpu() if fsdp else strategy,
         plugins=[CheckpointIO()] * ours[0],
         callbacks=[saver] + [Generators()] * ours[1],
         max_steps=steps,
@@ -132,12 +141,12 @@ def fit(folder, steps, *, mesh=None, ddp=None, every=1, resumes=False, manual=Fa
     batches = sk.resumable(loader(mesh and mesh[0], part))
     held_out = DataLoader(torch.ones(2, 11), 2) if "val_check_interval" in options else None
     trainer.fit(module, batches, held_out, ckpt_path="last" if resumes else None)
-    dist.barrier()
     return trainer
 
 
 def result_of(trainer):
-    return raw_bytes.of([trainer.lightning_module, trainer.optimizers])
+    module = trainer.lightning_module
+    return raw_bytes.of([dict(module.named_parameters()), dict(module.named_buffers()), trainer.optimizers])
 
 
 def check_trainer(folder, stops, **options):
@@ -145,6 +154,7 @@ def check_trainer(folder, stops, **options):
     for number, stop in enumerate(stops):
         fit(folder / "broken", stop, resumes=number > 0, **options)
     resumed = fit(folder / "broken", STEPS, resumes=True, **options)
+    dist.barrier()
     assert_equal(result_of(resumed), result_of(unbroken), stops, options)
     assert resumed.lightning_module.trained < unbroken.lightning_module.trained
     if options.get("ours", (True,))[0]:
@@ -159,6 +169,36 @@ def trainer_ddp(folder):
     check_trainer(folder / "default", (1, 2), val_check_interval=2)
     check_trainer(folder / "own buffers", (3,), ddp={"broadcast_buffers": False}, accumulate_grad_batches=2)
     check_trainer(folder / "manual", (1, 3), manual=True, ddp={"bucket_cap_mb": 0.002}, ours=(False, True))
+
+
+def trainer_fsdp1(folder):
+    check_trainer(folder, (3,), fsdp=True)
+
+
+def trainer_with_the_plugin_alone(folder):
+    """Each rank gets its own buffers, and no reader warns of them."""
+    saved = fit(folder, 2, mesh=(2, 1, True), ours=(True, False))
+    resumed = fit(folder, 2, mesh=(2, 1, True), ours=(True, False), resumes=True)
+    assert_equal(result_of(resumed), result_of(saved))
+    sk.load(folder / "last.ckpt")
+
+
+def trainer_on_a_slow_disk(folder):
+    """The last periodic save is a step before the end, and is written while that step is trained."""
+    fsync, threads = os.fsync, set()
+
+    def slow_fsync(descriptor):
+        threads.add(threading.current_thread())
+        time.sleep(0.03)
+        fsync(descriptor)
+
+    for is_folder in True, False:
+        threads.clear()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(os, "fsync", slow_fsync)
+            fit(folder / str(is_folder), 3, mesh=(2, 1, is_folder), every=2)
+        assert sk.load(folder / str(is_folder) / "last.ckpt")["global_step"] == 2
+        assert threading.main_thread() not in threads
 
 
 def trainer_sharded(folder):

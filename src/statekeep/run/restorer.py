@@ -236,8 +236,8 @@ class Restorer:
         return bool(self._fit.awaited)
 
     def restore_again(self, resumed: Resumed, keys: Collection[str] | None, kept: Mapping[str, Node]) -> None:
-        """Restore these top-level keys, or all. `kept` has the entries that the program meant to change."""
-        fit = self._fit
+        """Restore the top-level keys that any rank gives, or all. `kept` has what the program meant to change."""
+        fit, keys = self._fit, None if keys is None else self._keys_of_all_ranks(keys)
         name_filter = self._name_filter if keys is None else self._name_filter.narrowed_to(map(glob.escape, keys))
 
         def match_again(shares: Shares) -> Match:
@@ -266,6 +266,12 @@ class Restorer:
 
         read_with(resumed.step.place, self._group, read)
         self._check_gradients(resumed)
+
+    def _keys_of_all_ranks(self, keys: Collection[str]) -> list[str]:
+        with self._group.together("match the checkpoint") as exchange:
+            found = exchange.gather(list(keys), list[str])
+            union = sorted({key for each in found or () for key in each})
+            return exchange.scatter([union] * self._group.size if found else None, list[str])
 
 
 def is_within(name: str, branch: str) -> bool:

@@ -12,6 +12,6 @@ def try_seeds(first, count):
     """Returns the failures, and how often each phase of each check has passed."""
     with tempfile.TemporaryDirectory() as folder:
         done = forking.torchrun(WORLD, Path(__file__).with_name("job.py"), folder, first, count)
-        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.returncode == 0, done.stderr + done.stdout[-4000:]
         result = json.loads(Path(folder, "result.json").read_text())
     return result["failures"], result["passed"]

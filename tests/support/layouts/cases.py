@@ -7,11 +7,12 @@ import random
 WORLD = 4
 EXPERTS = 3
 
+_ON_SEVERAL = ["ddp", "replicas", "zero", "fsdp", "tensor", "experts", "fsdp and experts"]
 KINDS = {
     1: ["plain", "plain", "plain", "fsdp"],
-    2: ["ddp", "replicas", "fsdp", "tensor", "experts", "fsdp and experts"],
-    3: ["ddp", "replicas", "fsdp", "tensor", "experts", "fsdp and experts"],
-    4: ["ddp", "replicas", "fsdp", "tensor", "experts", "fsdp and experts", "hybrid"],
+    2: _ON_SEVERAL,
+    3: _ON_SEVERAL,
+    4: [*_ON_SEVERAL, *["hybrid", "fsdp and tensor"] * 3],
 }
 """By the number of a stage's ranks."""
 
@@ -100,7 +101,10 @@ def _layout(rng, program):
         layers = [tuple(program.layers[first::count]) for first in range(count)]
     if rng.random() < 0.2:
         layers.reverse()
-    stages = (Stage(*pair, rng.choice(KINDS[len(pair[1])])) for pair in zip(layers, ranks, strict=True))
+    kinds = [rng.choice(KINDS[len(own)]) for own in ranks]
+    if program.scheduler == "cyclic":  # PyTorch refuses it for ZeRO.
+        kinds = ["replicas" if kind == "zero" else kind for kind in kinds]
+    stages = map(Stage, layers, ranks, kinds)
     return Layout(tuple(stages), *(rng.random() < chance for chance in (0.5, 0.25, 0.2)))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import random
+import warnings
 
 import pytest
 import torch
@@ -52,6 +53,22 @@ def moves_between_layouts(case, whole, path):
         sk.restore(target.state, f"{path}.one")
         target.check(lambda name: next(s.ranks[0] for s in case.source.stages if name.partition(".")[0] in s.layers))
     yield "a restore of the converted file in one process"
+
+
+def moves_in_a_run(case, whole, path):
+    if source := held(case.program, case.source, whole, is_filled=True):
+        with sk.Run(path, source.state, group=source.group, background=False) as run:
+            run.save(step=1)
+    yield "the save"
+    for name, layout in ("the same", case.source), ("the other", case.target):
+        if target := held(case.program, layout, whole, is_filled=False):
+            with warnings.catch_warnings():
+                if layout != case.source:
+                    warnings.filterwarnings("ignore", ".*no longer bit-identical", sk.CheckpointWarning)
+                with sk.Run(path, target.state, group=target.group) as run:
+                    assert run.step == 1
+            target.check()
+        yield f"a resume on {name} layout"
 
 
 def is_strict_over_all_ranks(case, whole, path):
@@ -121,4 +138,4 @@ def _warns():
         yield
 
 
-CHECKS = moves_between_layouts, is_strict_over_all_ranks, keeps_experts_that_are_named_alike
+CHECKS = moves_between_layouts, moves_in_a_run, is_strict_over_all_ranks, keeps_experts_that_are_named_alike

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -62,7 +63,11 @@ class Held:
         self.optimizer = self.scheduler = None
         if self._parameters:
             scale = 1 if is_filled else 0.5
-            self.optimizer = wholes.new_optimizer(program, self._parameters, self._groups, scale)
+            make = functools.partial(_zero, mesh) if stage.kind == "zero" else None
+            self.optimizer = wholes.new_optimizer(program, self._parameters, self._groups, scale, make)
+            self._inner = self.optimizer.optim if make else self.optimizer
+            in_groups = {each for group in self._inner.param_groups for each in group["params"]}
+            self._parameters = {name: each for name, each in self._parameters.items() if each in in_groups}
             self.scheduler = wholes.new_scheduler(program, self.optimizer, self._groups, scale)
             if is_filled:
                 wholes.advance(self.scheduler, program.steps)
@@ -86,7 +91,7 @@ class Held:
     def _fill_slots(self):
         for name, parameter in self._parameters.items():
             for key, slot in self._whole.slots[name].items():
-                own = self.optimizer.state[parameter][key] = torch.zeros_like(parameter if slot.dim() else slot)
+                own = self._inner.state[parameter][key] = torch.zeros_like(parameter if slot.dim() else slot)
                 local(own).copy_(self._cut(name, slot))
 
     def contents(self):
@@ -101,7 +106,7 @@ class Held:
         )
 
     def _slots(self):
-        found = {name: self.optimizer.state.get(each, {}) for name, each in self._parameters.items()}
+        found = {name: self._inner.state.get(each, {}) for name, each in self._parameters.items()}
         return {name: {key: local(slots[key]) for key in sorted(slots)} for name, slots in found.items()}
 
     def check(self, saver_of=lambda name: None):
@@ -117,6 +122,10 @@ class Held:
             for group in self._used_groups:
                 assert own[group] == settings[group], f"{group}, {step} steps on: {own[group]}, {settings[group]}"
             wholes.advance(self.scheduler, 1)
+
+
+def _zero(mesh, groups, cls, **options):
+    return ZeroRedundancyOptimizer(groups, cls, mesh.get_group(), **options)
 
 
 def _numbered_part(whole_model, stage):

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import logging
 import shutil
 import sys
 import traceback
@@ -27,6 +28,7 @@ def _failure_of(phases, passed):
             phase = next(phases, None)
         except (Exception, pytest.fail.Exception):
             failure = f"rank {dist.get_rank()}: {traceback.format_exc(-3)}"
+            print(failure, flush=True)  # The others may be waiting for this rank in vain.
         failures = [None] * dist.get_world_size()
         dist.all_gather_object(failures, failure)
         if any(failures) or phase is None:
@@ -35,12 +37,14 @@ def _failure_of(phases, passed):
 
 
 def main(folder, first, count):
-    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+    dist.init_process_group("gloo", timeout=timedelta(seconds=15))
     torch.set_num_threads(1)
     warnings.simplefilter("error", sk.CheckpointWarning)
+    logging.getLogger("statekeep").setLevel(logging.ERROR)
     failures, passed = [], collections.Counter()
     for seed in range(first, first + count):
         case = case_of(seed)
+        print(f"seed {seed}\n" * (dist.get_rank() == 0), end="", flush=True)
         whole = Whole(case.program, seed)
         for check in CHECKS:
             if failure := _failure_of(check(case, whole, folder / str(seed) / check.__name__), passed):

@@ -87,7 +87,6 @@ class Generators(packages.Callback):
         self._plateaus.end_epoch(trainer)
 
     def setup(self, *_: Any, **__: Any) -> None:
-        self._has_trainer = True
         self._reset()  # An exception skips `teardown`.
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -104,7 +103,7 @@ class Generators(packages.Callback):
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if (framework := packages.framework_of(packages.package_of(type(pl_module)))).is_too_old:
             warn(framework.advice("An exact resume in mid-epoch"))
-        self._resumed = checkpoint.get(_KEY, {})
+        self._resumed, self._has_trainer = checkpoint.get(_KEY, {}), True
         if "loaders" in (own := ranks.of_this_rank(self._resumed.get("ranks", ())) or {}):
             private.stored_loader_states(checkpoint)[:] = own["loaders"]
 

@@ -7,11 +7,11 @@ from typing import Any
 from statekeep.integrations.lightning import plugin, private, rebuilding, sharded
 from statekeep.integrations.lightning.plugin import CheckpointIO
 
-_MODEL, _OPTIMIZERS = "state_dict", "optimizer_states"
+MODEL, OPTIMIZERS = "state_dict", "optimizer_states"
 
 
 def optimizer_state(io: CheckpointIO, stock: Callable[..., Any], strategy: Any, optimizer: Any) -> Any:
-    """As every other strategy has it, so that any can resume. The stock one also steps an optimizer that has not yet."""
+    """As other strategies have it, so that any can resume. The stock one also steps an optimizer with no state."""
     is_whole = not private.saves_shards(strategy)
     if is_whole and private.is_under_cli_that_reads_checkpoints():  # The file will be PyTorch's, for the stock loader.
         return stock(optimizer)
@@ -28,7 +28,7 @@ def save_checkpoint(
     storage_options: Any = None,
 ) -> None:
     plugin.refuse_storage_options(storage_options)
-    sharded.save(io, strategy, checkpoint, {_MODEL: strategy.model} if _MODEL in checkpoint else {}, filepath)
+    sharded.save(io, strategy, checkpoint, {MODEL: strategy.model} if MODEL in checkpoint else {}, filepath)
 
 
 def load_checkpoint(
@@ -39,11 +39,11 @@ def load_checkpoint(
     path = strategy.broadcast(os.fspath(checkpoint_path))
     if (keys := checkpointer.stored_keys(path)) is None:
         return stock(path, *args, **kwargs)
-    checkpointer.restore_shards(strategy.model, path, _MODEL, strict=module.strict_loading)
-    if _OPTIMIZERS in keys and module.trainer.state.fn == "fit":
+    checkpointer.restore_shards(strategy.model, path, MODEL, strict=module.strict_loading)
+    if OPTIMIZERS in keys and module.trainer.state.fn == "fit":
         for number, optimizer in enumerate(strategy.optimizers):
-            checkpointer.restore_shards(optimizer, path, f"{_OPTIMIZERS}/{number}")
-    return rebuilding.from_stored(checkpointer.load(path, keys=set(keys) - {_MODEL, _OPTIMIZERS}))
+            checkpointer.restore_shards(optimizer, path, f"{OPTIMIZERS}/{number}")
+    return rebuilding.from_stored(checkpointer.load(path, keys=set(keys) - {MODEL, OPTIMIZERS}))
 
 
 def teardown(io: CheckpointIO, stock: Callable[..., Any], strategy: Any) -> None:

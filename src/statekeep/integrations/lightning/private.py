@@ -194,8 +194,8 @@ def state_dicts_of(strategy: Any, state: dict[Any, Any], filters: dict[str, Any]
 
 
 def is_lightnings_folder(path: str) -> bool:
-    """Whether a strategy's own code wrote this sharded checkpoint."""
-    return os.path.isfile(os.path.join(path, "meta.pt"))
+    """Whether a strategy's own code wrote this sharded checkpoint. The second name is DeepSpeed's."""
+    return any(os.path.isfile(os.path.join(path, name)) for name in ("meta.pt", "zero_to_fp32.py"))
 
 
 # Lightning tells a plug-in nothing of who is calling it, nor even of its trainer, so the stack is asked. If it is not

@@ -5,11 +5,11 @@ calls the stock method unless the strategy has statekeep's plug-in.
 """
 
 import functools
-import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from statekeep.integrations.lightning import fabric, model_parallel, packages, private
+from statekeep.integrations.lightning import fabric, fsdp, model_parallel, packages, private
 from statekeep.integrations.lightning.plugin import CheckpointIO
 
 _FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
@@ -17,10 +17,12 @@ _FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "light
 
 def extend() -> None:
     for package in packages.INSTALLED:
-        if of_trainer := getattr(package.strategies, "ModelParallelStrategy", None):  # Lightning 2.2 lacks it.
+        if of_trainer := getattr(package.strategies, "ModelParallelStrategy", None):  # Early versions lack it.
             for name in "optimizer_state", "save_checkpoint", "load_checkpoint", "teardown":
                 _wrap(of_trainer, name, getattr(model_parallel, name))
-        of_fabric = importlib.import_module(f"{_FABRICS[package.__name__]}.strategies")
+        _wrap(package.strategies.FSDPStrategy, "load_checkpoint", fsdp.load_checkpoint)
+        _wrap(package.strategies.FSDPStrategy, "teardown", model_parallel.teardown)
+        of_fabric = sys.modules[f"{_FABRICS[package.__name__]}.strategies"]
         _wrap(of_fabric.DDPStrategy, "save_checkpoint", fabric.save_under_ddp)
         _wrap(of_fabric.DDPStrategy, "load_checkpoint", fabric.load_under_ddp)
         if sharding := getattr(of_fabric, "ModelParallelStrategy", None):

@@ -13,7 +13,7 @@ from statekeep.adapters.torch.ddp.records import is_wrapper, wrappers_in
 
 
 class Wrappers:
-    """It looks at every object in the process once, when it is first asked, and hears of the wrappers made after that."""
+    """It looks at every object in the process when it is first asked, and hears of the wrappers made after that."""
 
     def __init__(self) -> None:
         self._seen: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()

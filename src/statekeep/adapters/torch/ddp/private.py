@@ -116,7 +116,7 @@ def lay_out(ddp: Any, buckets: Buckets) -> bool:
     return is_done
 
 
-class _HeardAll(Exception):  # noqa: N818
+class _HeardAll(Exception):
     """Ends a rebuild before it has changed anything."""
 
 

@@ -51,7 +51,7 @@ def matters(found: DdpRecord) -> bool:
 
 
 def _views(ddp: Any, *, is_layout_to_come: bool) -> list[int] | None:
-    """DDP divides a gradient that lies in its bucket by the number of ranks, and multiplies any other by the inverse."""
+    """DDP divides a gradient in its bucket by the number of ranks, and multiplies any other by the inverse."""
     if not ddp.gradient_as_bucket_view or ddp.process_group.size().bit_count() == 1:
         return None
     return [number for number, each in _with_gradients(ddp) if is_layout_to_come or private.is_view(each.grad)]
@@ -87,7 +87,7 @@ def _layout(ddp: Any) -> tuple[Buckets, bool]:
 
 
 def put_back(wrappers: Sequence[Any], records: Sequence[DdpRecord], maximum: Maximum) -> None:
-    """Every rank must call this. All put theirs back or none does, since ranks with other buckets would mix gradients."""
+    """Every rank must call this. All put theirs back or none does, since unlike buckets would mix gradients."""
     now = [record(ddp) for ddp in wrappers] if records else []
     problem = _problem(wrappers, records, now)
     changes = [] if problem else [_needs_layout(*pair) for pair in zip(records, now, strict=True)]
@@ -127,8 +127,8 @@ def _warn(reason: str) -> None:
 def _problem(wrappers: Sequence[Any], records: Sequence[DdpRecord], now: Sequence[DdpRecord]) -> str | None:
     if len(records) != len(now):
         return (
-            f"{len(records)} DistributedDataParallel wrappers were saved and {len(now)} are found (wrap the model once, "
-            "before resuming)"
+            f"{len(records)} DistributedDataParallel wrappers were saved and {len(now)} are found (wrap the model "
+            "once, before resuming)"
         )
     for ddp, stored, own in zip(wrappers, records, now, strict=True):
         if stored.form is None or own.form is None:

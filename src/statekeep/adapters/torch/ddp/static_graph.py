@@ -1,6 +1,6 @@
 """With `static_graph`, DDP learns its layout from its second backward pass, and not from its first.
 
-A run that resumes between the two would have that layout a step late. So it is learnt here, from the resumed first pass.
+A run that resumes between the two would have that layout a step late. So it is learnt here, from its first pass.
 """
 
 import functools
