@@ -45,6 +45,7 @@ test-oldest: .envs/oldest/.ready
 fuzz: .venv/dev
 	PYTHONPATH=tests $(BIN)/python tests/support/fuzz.py 0 200000
 	PYTHONPATH=tests $(BIN)/python -m support.programs 0 20000 --jobs 2
+	PYTHONPATH=tests $(BIN)/python -m support.layouts 0 1000
 
 faults: .venv/dev
 	$(BIN)/python benchmarks/faults.py

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import SUPPORT, forking, module
+from support import ROOT, SUPPORT, forking, module
 
 module("torch")
 
@@ -24,3 +24,10 @@ module("torch")
 def test_a_pipeline(tmp_path, program):
     done = forking.torchrun(4, SUPPORT / "pipeline_jobs.py", tmp_path, program)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_example_resumes_with_another_number_of_stages(tmp_path):
+    for stages, epochs in (2, 1), (3, 2):
+        done = forking.torchrun(stages, ROOT / "examples" / "pipeline.py", tmp_path, epochs)
+        assert f"Step {8 * epochs} has 8 tensors, from {stages} stages" in done.stdout, done.stderr
+    assert "no longer bit-identical" in done.stderr

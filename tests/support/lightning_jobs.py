@@ -1,5 +1,6 @@
 """Lightning's Trainer and Fabric on several ranks, judged by unbroken runs: `lightning_jobs.py FOLDER NAME...`."""
 
+import functools
 import logging
 import os
 import random
@@ -121,7 +122,19 @@ class FsdpOnTheCpu(lightning.pytorch.strategies.FSDPStrategy):
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
 
 
-def fit(folder, steps, *, mesh=None, ddp=None, fsdp=False, every=1, resumes=False, manual=False, ours=(True, True), **options):
+def fit(
+    folder,
+    steps,
+    *,
+    mesh=None,
+    ddp=None,
+    fsdp=False,
+    every=1,
+    resumes=False,
+    manual=False,
+    ours=(True, True),
+    **options,
+):
     """`mesh` has the arguments of `ModelParallelStrategy`. `ours` says whether to use the plug-in and the callback."""
     seed(0)
     module, strategies, rank = Module(manual), lightning.pytorch.strategies, dist.get_rank()
@@ -224,6 +237,11 @@ def trainer_on_other_ranks(folder):
         assert fit(each / "broken", STEPS + 1, mesh=mesh, resumes=True, every=100).lightning_module.trained == 1
 
 
+def fsync_if_there_is(path, descriptor, fsync=os.fsync):
+    assert path.is_file() or {"meta.pt", "manifest.json"} & set(os.listdir(path))
+    fsync(descriptor)
+
+
 def trainer_with_lightnings_files(folder):
     """They resume, and ours take their place, also where one is a file and the other a folder."""
     for was_folder, is_folder in (True, True), (True, False), (False, True):
@@ -232,7 +250,9 @@ def trainer_with_lightnings_files(folder):
         resumed = fit(place, 2, mesh=(2, 1, is_folder), resumes=True, every=100)
         expected = whole(stock.lightning_module.net, stock.optimizers[0])
         assert_equal(whole(resumed.lightning_module.net, resumed.optimizers[0]), expected, place)
-        fit(place, 4, mesh=(2, 1, is_folder), resumes=True, every=2)
+        with pytest.MonkeyPatch.context() as patch:  # A job that is killed in the write must leave the old one.
+            patch.setattr(os, "fsync", functools.partial(fsync_if_there_is, place / "last.ckpt"))
+            fit(place, 4, mesh=(2, 1, is_folder), resumes=True, every=2)
         assert_is_ours(place / "last.ckpt", is_folder=is_folder)
         assert len(list(place.iterdir())) == 2, list(place.iterdir())
 

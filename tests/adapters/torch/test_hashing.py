@@ -26,7 +26,9 @@ def test_every_bit_counts(dtype):
 def test_signs_and_places_count(dtype, monkeypatch):
     monkeypatch.setattr(hashing, "CHUNK", 2)
     signs = itertools.product([1, -1], repeat=4)
-    rows = [[a * b for a, b in zip(s, order, strict=True)] for s in signs for order in itertools.permutations([1, 2, 3, 4])]
+    rows = [
+        [a * b for a, b in zip(s, order, strict=True)] for s in signs for order in itertools.permutations([1, 2, 3, 4])
+    ]
     assert len({hash_of(torch.tensor(row, dtype=dtype)) for row in rows}) == 16 * 24
 
 

@@ -26,6 +26,7 @@ from statekeep.run.checkpointer import FileCheckpointer
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.base import Path, as_path
+from statekeep.storage.local import system
 from statekeep.storage.locating import Location, locate
 
 
@@ -43,9 +44,12 @@ class FolderCheckpointer(FileCheckpointer):
             snapshot.describe = lambda name: roles()(name)
             return snapshot
 
-        is_in_the_way = group.rank == 0 and (os.path.isfile(path) or private.is_lightnings_folder(path))
-        job = JointSave(group, Destination(locate(path), compression=self._compression))
-        with replacing(path) if is_in_the_way else contextlib.nullcontext():
+        def has_another_kind() -> bool:
+            return os.path.isfile(path) or private.is_lightnings_folder(path)
+
+        is_in_the_way = group.on_leader("look at the destination", has_another_kind, bool)
+        with replacing(path, group) if is_in_the_way else contextlib.nullcontext(path) as dest:
+            job = JointSave(group, Destination(locate(dest), compression=self._compression))
             self._write = save_folder(job, capture, background=self._background and not (wait or is_in_the_way))
 
     def stored_keys(self, path: str) -> list[Any] | None:
@@ -102,16 +106,24 @@ def _remove_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[None]:
-    """No rename swaps a file and a folder. So the old checkpoint is kept beside the new one until that is durable."""
-    os.rename(path, aside := f"{path}.{os.urandom(4).hex()}.replaced")
-    try:
-        yield
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.rename(aside, path)
-        raise
-    if os.path.isdir(aside) and not os.path.islink(aside):
-        shutil.rmtree(aside)
-    else:
-        os.unlink(aside)
+def replacing(path: str, group: Group) -> Iterator[str]:
+    """No rename swaps a file and a folder. So this gives a path beside the old checkpoint, and swaps them afterwards."""
+    new, old = f"{path}.statekeep-new", f"{path}.statekeep-old"
+
+    def swap() -> None:
+        _delete(old)
+        os.rename(path, old)
+        os.rename(new, path)
+        system.sync_folder(os.path.dirname(os.path.abspath(path)))
+        _delete(old)
+
+    group.on_leader("clear what a killed save left", lambda: _delete(new), type(None))
+    yield new
+    group.on_leader("replace the checkpoint", swap, type(None))
+
+
+def _delete(path: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)

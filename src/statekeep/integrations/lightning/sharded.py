@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from statekeep.distributed.group import Group
 from statekeep.integrations.lightning import folders, plugin, private
 from statekeep.integrations.lightning.plugin import CheckpointIO
 
@@ -45,8 +46,8 @@ def save(io: CheckpointIO, strategy: Any, state: dict[Any, Any], models: Mapping
         }
         plugin.save_shards(io, own, models, path)
     elif strategy.is_global_zero and private.is_lightnings_folder(path):
-        with folders.replacing(path):
-            io.save_checkpoint(state, path)
+        with folders.replacing(path, Group()) as beside:
+            io.save_checkpoint(state, beside)
             io.wait()
     elif strategy.is_global_zero:
         io.save_checkpoint(state, path)

@@ -79,7 +79,9 @@ class Weights:
         of_models = _distinct([*of_models, *(tensor for found in reached for tensor in found.trained_tensors())])
         named = self._arrays_of_floats(parts, closed)
         holders = (each for each in with_what_they_hold(closed) if not adapters.as_training_object(each))
-        attributes: dict[Path, Any] = {(number,): getattr(each, "__dict__", None) for number, each in enumerate(holders)}
+        attributes: dict[Path, Any] = {
+            (number,): getattr(each, "__dict__", None) for number, each in enumerate(holders)
+        }
         return Found(of_models, list(self._arrays_of_floats(attributes, None).values()), named)
 
     def mark(self, found: Found | None = None) -> WeightsMark:

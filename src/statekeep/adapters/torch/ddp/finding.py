@@ -52,8 +52,7 @@ class Wrappers:
 
 
 def _place(wrapper: Any, places: dict[int, int], ranks: int) -> int | None:
-    if (
-        not hasattr(wrapper, "reducer") or not 1 < wrapper.process_group.size() <= ranks
-    ):  # Its constructor may have failed.
+    is_made = hasattr(wrapper, "reducer")  # Its constructor may have failed.
+    if not (is_made and 1 < wrapper.process_group.size() <= ranks):
         return None
     return min((places[id(each)] for each in wrapper.parameters() if id(each) in places), default=None)
