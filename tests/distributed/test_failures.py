@@ -48,7 +48,8 @@ def test_a_rank_killed_at_any_phase_of_a_pipelines_save_is_named_and_the_next_la
     for case, folder in folders.items():
         assert ended[case] == [KILLED * (rank == case[0]) for rank in range(RANKS)], outputs(folder)
         assert is_named_by_the_others(case[0], folder), outputs(folder)
-        assert (latest := sk.Run(folder / "run").latest).step in stands[case], case
+        latest = sk.Run(folder / "run").latest
+        assert latest.step in stands[case], case
         assert_holds_the_pipeline(latest)
 
     again = tmp_path / "again"

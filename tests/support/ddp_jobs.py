@@ -51,6 +51,8 @@ class Program:
             for step in range(2):
                 self.step(step)
         self.state = {"model": self.net if "bare" in habits else self.model, "optimizer": self.optimizer}
+        if "own names" in habits:
+            self.state = {f"stage{dist.get_rank() // 3}": self.state}
         self.state["critic"] = self.critic and self.critic.module
 
     def reduce(self, _, bucket):
@@ -120,6 +122,8 @@ def three(folder):
 def four(folder):
     check(folder / "plain", (1, 2), "bare", "two")
     check(folder / "accumulating", (3,), "no_sync", bucket_cap_mb=0.002)
+    stages = dist.new_group([0, 1, 2]), dist.new_group([3])
+    check(folder / "stages", (1, 2), "own names", process_group=stages[dist.get_rank() == 3])
 
 
 def compiled(folder):

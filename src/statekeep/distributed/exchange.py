@@ -164,6 +164,7 @@ class Exchange:
             yield
         except RuntimeError as error:
             self._stage = _Stage.DONE
+            pulse.note_store_is_gone()
             raise_if_lost(pulse, self._purpose)
             pulse.transport.broken = f"could not {self._purpose}: rank 0, or the store that the ranks share, is gone."
             raise CheckpointError(f"The ranks {pulse.transport.broken}") from error

@@ -141,7 +141,7 @@ class Pulse:
     def beat(self) -> None:
         has_doubt = any(listener.has_doubt() for listener in self.listeners)
         with self._talking:
-            self._look_at_processes()
+            self._look_at_processes(grace=_SECONDS_AFTER_AN_END + self._pause())
             try:
                 if self.has_met and not self._has_told_of_loss and (has_doubt or time.monotonic() >= self._next_try):
                     self._tell(has_doubt, self._listen())
@@ -153,13 +153,18 @@ class Pulse:
         for listener in self.listeners:
             listener.look()
 
-    def _look_at_processes(self) -> None:
+    def note_store_is_gone(self) -> None:
+        """No answer can be on its way now, so the first process that has ended is lost at once."""
+        with self._talking:
+            self._look_at_processes(grace=0)
+
+    def _look_at_processes(self, grace: float) -> None:
         for rank, process in self._processes.items():
             if process.has_ended():
                 self._seconds_ended[rank] += self._pause()
         if self.lost is None and self._seconds_ended:
             first = max(self._seconds_ended, key=self._seconds_ended.__getitem__)
-            if self._seconds_ended[first] > _SECONDS_AFTER_AN_END + self._pause():
+            if self._seconds_ended[first] > grace:
                 self.lost = f"rank {first} has died: its process is gone."
 
     def _listen(self) -> set[int]:

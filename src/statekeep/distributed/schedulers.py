@@ -104,7 +104,9 @@ class StoredLists:
 
     def __init__(self, stored: Node, found: Mapping[str, Branch], own: Mapping[str, GroupList]) -> None:
         self._own = {name: each for name, each in own.items() if each.optimizer in found}
-        self._nodes = {**trees.leaves(stored), **dict(trees.branches(stored))} if own else {}
+        self._nodes: dict[str | None, Node] = dict(
+            [*trees.leaves(stored).items(), *trees.branches(stored)] if own else []
+        )
         self._by_group = {
             name: _items_of(node)
             for name, each in self._own.items()

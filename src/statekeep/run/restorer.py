@@ -133,12 +133,12 @@ class Restorer:
     def _check_gradients(self, resumed: Resumed) -> None:
         """They are stored by position, so they are dropped if other parameters or shards are in those positions."""
         record, group = resumed.rank_record, self._group
-        is_same_size, do_differ = resumed.saved_ranks == group.size, False
+        is_same_size, is_unlike = resumed.saved_ranks == group.size, False
         has_any = any(each["present"] for each in record.gradients)
         if has_any and (stored := record.notes.grown.arrangement) is not None and self.is_whole:
-            order, shards = self.outline.arrangement(self.walk(), self._fit.origin.earlier_name)
-            do_differ = order != stored[0] or (is_same_size and shards != stored[1])
-        do_differ, were_pending = group.maximum(do_differ, any(each["pending"] for each in record.gradients))
+            own = self.outline.arrangement(self.walk(), self._fit.origin.earlier_name)
+            is_unlike = own is None or own[0] != stored[0] or (is_same_size and own[1] != stored[1])
+        do_differ, were_pending = group.maximum(is_unlike, any(each["pending"] for each in record.gradients))
         if do_differ:
             record.gradients = []
         if do_differ and were_pending and is_same_size and group.rank == 0:

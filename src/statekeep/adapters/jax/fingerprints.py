@@ -62,6 +62,7 @@ def _words(data: Any) -> list[Any]:
     if dtype.itemsize == 8:
         halves = jax.lax.bitcast_convert_type(data, np.uint32)
         return [halves[..., 0], halves[..., 1]]
-    if dtype.itemsize == 1 and not (dtypes.is_float(dtype) and ml_dtypes.finfo(dtype).bits == 8):
+    finfo: Any = ml_dtypes.finfo
+    if dtype.itemsize == 1 and not (dtypes.is_float(dtype) and finfo(dtype).bits == 8):
         return _words(data.astype(np.float32))  # Some have fewer than 8 bits. This is exact for all.
     return [jax.lax.bitcast_convert_type(data, np.dtype(f"u{dtype.itemsize}")).astype(np.uint32)]

@@ -109,7 +109,7 @@ def _is_for_a_resume(state: Mapping[Any, Any]) -> bool:
 
 
 def _loaders(state: Mapping[Any, Any]) -> dict[Any, Any]:
-    kinds = PerRankStateful | torch.utils.data.DataLoader
+    kinds = PerRankStateful, torch.utils.data.DataLoader
     return {key: item for key, item in state.items() if isinstance(item, kinds) and hasattr(item, "state_dict")}
 
 

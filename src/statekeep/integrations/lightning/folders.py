@@ -107,7 +107,7 @@ def _remove_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: str, group: Group) -> Iterator[str]:
-    """No rename swaps a file and a folder. So this gives a path beside the old checkpoint, and swaps them afterwards."""
+    """No rename swaps a file and a folder. So this gives a path beside the old checkpoint, and then swaps them."""
     new, old = f"{path}.statekeep-new", f"{path}.statekeep-old"
 
     def swap() -> None:

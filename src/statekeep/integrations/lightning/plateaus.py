@@ -54,7 +54,8 @@ class Plateaus:
 
     def _is_owed(self, trainer: Any, index: int, config: Any) -> bool:
         if config.interval == "epoch":
-            return self._ending_epoch == trainer.current_epoch and (trainer.current_epoch + 1) % config.frequency == 0
+            is_due: bool = (trainer.current_epoch + 1) % config.frequency == 0
+            return is_due and self._ending_epoch == trainer.current_epoch
         if not self._is_in_epoch or not self._updates_before_batch or private.is_in_batch(trainer):
             return False
         is_due = private.has_stepped(trainer) and private.batch_progress(trainer).processed % config.frequency == 0

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from statekeep.adapters.gradients import Buckets
+
+dist: Any = torch.distributed
 
 
 def parameters(ddp: Any) -> list[torch.Tensor]:
@@ -90,7 +91,7 @@ def buckets_to_come(ddp: Any) -> Buckets | None:
             raise _HeardAll
         done: torch.futures.Future[Any] = torch.futures.Future()
         done.set_result([tensor])
-        return torch._C._distributed_c10d._create_work_from_future(done)
+        return torch._C._distributed_c10d._create_work_from_future(done)  # type: ignore[attr-defined]
 
     with contextlib.suppress(_HeardAll), _broadcasting_through(ddp, listen):
         ddp.reducer._rebuild_buckets()
@@ -122,11 +123,11 @@ class _HeardAll(Exception):
 
 @contextlib.contextmanager
 def _broadcasting_through(ddp: Any, broadcast: Callable[[torch.Tensor, Any], Any]) -> Iterator[None]:
-    class StandIn(dist.ProcessGroup):
-        def broadcast(self, tensors: Any, options: Any) -> Any:  # type: ignore[override]
+    class StandIn(dist.ProcessGroup):  # type: ignore[misc]
+        def broadcast(self, tensors: Any, options: Any) -> Any:
             return broadcast(tensors[0], options)
 
-    stand_in = StandIn(ddp.process_group.rank(), ddp.process_group.size())  # type: ignore[call-arg,arg-type]
+    stand_in = StandIn(ddp.process_group.rank(), ddp.process_group.size())
     ddp.reducer._update_process_group(stand_in)
     try:
         yield

@@ -23,7 +23,7 @@ _final: "weakref.WeakKeyDictionary[Any, Buckets]" = weakref.WeakKeyDictionary()
 
 
 def wrappers_in(*modules: torch.nn.Module) -> list[Any]:
-    found = dict.fromkeys(child for module in modules for child in module.modules())
+    found: dict[Any, None] = dict.fromkeys(child for module in modules for child in module.modules())
     return [each for each in found if is_wrapper(each) and each.process_group.size() > 1]
 
 
@@ -93,7 +93,7 @@ def put_back(wrappers: Sequence[Any], records: Sequence[DdpRecord], maximum: Max
     changes = [] if problem else [_needs_layout(*pair) for pair in zip(records, now, strict=True)]
     plan = len(changes) << 16 | sum(changes)
     any_matters, has_problem, most, negated_least = maximum(any(map(matters, records)), bool(problem), plan, -plan)
-    if has_problem or most != -negated_least:
+    if has_problem or (most != -negated_least and _do_partners_differ(wrappers, plan, maximum)):
         if any_matters:
             _warn(problem or "the ranks differ in their wrappers")
         return
@@ -105,6 +105,14 @@ def put_back(wrappers: Sequence[Any], records: Sequence[DdpRecord], maximum: Max
             static_graph.ArrivalOrder(ddp)
         if stored.views is not None:
             _put_back_views(ddp, set(stored.views))
+
+
+def _do_partners_differ(wrappers: Sequence[Any], plan: int, maximum: Maximum) -> bool:
+    """Only the ranks that share a wrapper must do alike. Pipeline stages each have their own, or none."""
+    dist = torch.distributed
+    plans = maximum(*(plan * (rank == dist.get_rank()) for rank in range(dist.get_world_size())))
+    partners = chain(*(dist.get_process_group_ranks(ddp.process_group) for ddp in wrappers))
+    return bool(maximum(any(plans[rank] != plan for rank in partners))[0])
 
 
 def _put_back_views(ddp: Any, views: set[int]) -> None:

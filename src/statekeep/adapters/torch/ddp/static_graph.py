@@ -20,13 +20,14 @@ class ArrivalOrder:
 
     def __init__(self, ddp: Any) -> None:
         self._arrived: dict[int, None] = {}
-        parameters = private.parameters(ddp)
+        parameters: list[Any] = private.parameters(ddp)
         self._count = len(parameters)
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._note, number))
             for number, parameter in enumerate(parameters)
         ]
-        self._hooks.append(ddp.register_forward_pre_hook(torch.compiler.disable(self._before_forward)))
+        hook = torch.compiler.disable(self._before_forward)  # type: ignore[no-untyped-call]
+        self._hooks.append(ddp.register_forward_pre_hook(hook))
         WATCHED[ddp] = self
 
     def _note(self, number: int, _: torch.Tensor) -> None:

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from statekeep.adapters.shard import Shard
 from statekeep.adapters.torch.fsdp1 import private, ranges
 
-_models: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_models: Any = WeakIdKeyDictionary()
 """For each parameter, a weak reference to the outermost wrapper around it, or None."""
 
 

@@ -9,7 +9,7 @@ from statekeep.adapters.shard import Shard, note_view
 from statekeep.adapters.torch.fsdp1 import private
 from statekeep.adapters.torch.fsdp1.private import Range
 
-_stand_ins: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_stand_ins: Any = WeakIdKeyDictionary()
 """For each flat parameter. A model and its optimizer must give the same objects, since an empty one has no address."""
 
 
