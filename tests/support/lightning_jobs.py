@@ -16,7 +16,13 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    FullStateDictConfig,
+    FullyShardedDataParallel,
+    StateDictType,
+    fully_shard,
+)
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -184,8 +190,18 @@ def trainer_ddp(folder):
     check_trainer(folder / "manual", (1, 3), manual=True, ddp={"bucket_cap_mb": 0.002}, ours=(False, True))
 
 
+def with_no_offload(module, world_size, rank0_only=True):
+    """PyTorch's offload takes `.cpu()` to make a copy, and so crashes on a CPU."""
+    configs = FullStateDictConfig(False, rank0_only), FullOptimStateDictConfig(False, rank0_only)
+    return FullyShardedDataParallel.state_dict_type(module, StateDictType.FULL_STATE_DICT, *configs)
+
+
 def trainer_fsdp1(folder):
-    check_trainer(folder, (3,), fsdp=True)
+    with pytest.MonkeyPatch.context() as patch:
+        for module in "pytorch.strategies.fsdp", "fabric.strategies.model_parallel":
+            patch.setattr(f"lightning.{module}._get_full_state_dict_context", with_no_offload)
+        check_trainer(folder / "ours", (3,), fsdp=True)
+        check_trainer(folder / "stock", (3,), fsdp=True, ours=(False, True))
 
 
 def trainer_with_the_plugin_alone(folder):

@@ -114,7 +114,7 @@ class Generators(packages.Callback):
         if group is not None:  # Every rank is asked, and only rank 0's answer is written.
             states *= group.size()
             torch.distributed.all_gather_object(states, states[0])
-        return {"ranks": apply_to_collection(states, np.ndarray, torch.from_numpy)}  # `torch.load` takes no arrays.
+        return {"ranks": apply_to_collection(states, np.ndarray, _as_tensor)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         group = default_group()
@@ -123,6 +123,11 @@ class Generators(packages.Callback):
         self._after_last_batch = states[rank] if rank < len(states) else None
         if not self._has_trainer:  # Fabric calls no hook.
             self._put_back()
+
+
+def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    """`torch.load` takes no arrays, and Lightning's lazy loader no `uint32`."""
+    return torch.from_numpy(array.astype(np.int64) if array.dtype == np.uint32 else array)
 
 
 def _models_and_wrappers(trainer: Any) -> tuple[dict[str, torch.nn.Module], list[Any]]:

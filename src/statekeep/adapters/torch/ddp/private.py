@@ -78,7 +78,8 @@ def buckets_in_use(ddp: Any) -> Buckets:
 def buckets_for(ddp: Any, order: list[int]) -> Buckets:
     """Those that the reducer would make if gradients arrived in this order."""
     found, are_sparse = ddp._build_params_for_reducer()
-    return dist._compute_bucket_assignment_by_size([found[n] for n in order], bucket_limits(ddp), are_sparse, order)[0]
+    tensors = [found[number] for number in order]
+    return list(dist._compute_bucket_assignment_by_size(tensors, bucket_limits(ddp), are_sparse, order)[0])
 
 
 def buckets_to_come(ddp: Any) -> Buckets | None:
