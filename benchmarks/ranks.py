@@ -4,6 +4,7 @@ import os
 import sys
 
 import common
+import raw_disk
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -50,8 +51,14 @@ def main():
             lambda to: dcp.load(to, checkpoint_id=path),
         ),
     }
-    results = common.interleaved(cases, options.rounds)
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    limits = raw_disk.cases(options.folder / "raw", size)
+    if dist.get_rank():  # It waits at the next barrier.
+        limits = dict.fromkeys(limits, dict)
+    results = common.interleaved(cases | limits, options.rounds)
     if dist.get_rank() == 0:
+        save, cold, _ = raw_disk.take_best(results, limits).values()
+        results[raw_disk.LIMIT] = dict(zip(results["DCP"], (save, save, cold, cold), strict=True))
         common.ratio_table(results, "statekeep")
         common.remove(path)
     dist.destroy_process_group()

@@ -1,40 +1,12 @@
 """Save and restore GPT-2 with AdamW: statekeep, its peers and the disk itself. Every save is synced."""
 
-import functools
-import os
-
 import common
-import numpy as np
+import raw_disk
 import torch
 from peers import PEERS
+from raw_disk import COLUMNS, LIMIT
 
 import statekeep as sk
-from statekeep.runtime.buffers import allocate
-
-LIMIT = "raw disk"
-COLUMNS = ("save", "restore, cold", "restore, in page cache")
-
-
-def disk_limit(path, memory):
-    """Direct I/O between one aligned buffer and the disk; the best of a few block sizes and thread counts."""
-
-    def transfer(call, flags, block, threads):
-        fd = os.open(path, flags)
-        if flags & os.O_CREAT:
-            os.posix_fallocate(fd, 0, len(memory))
-        common.on_threads(lambda at: call(fd, [memory[at : at + block]], at), range(0, len(memory), block), threads)
-        os.fsync(fd)
-        os.close(fd)
-
-    def case(block, threads):
-        save = common.seconds(lambda: transfer(os.pwritev, os.O_WRONLY | os.O_CREAT | os.O_DIRECT, block, threads))
-        cold = common.seconds(lambda: transfer(os.preadv, os.O_RDONLY | os.O_DIRECT, block, threads))
-        common.warm(path)
-        cached = common.seconds(lambda: transfer(os.preadv, os.O_RDONLY, block, threads))
-        common.remove(path)
-        return dict(zip(COLUMNS, (save, cold, cached), strict=True))
-
-    return {(LIMIT, *setting): functools.partial(case, *setting) for setting in [(4 << 20, 4), (16 << 20, 8)]}
 
 
 def tool(path, state, tensors, save, restore):
@@ -80,17 +52,13 @@ def main():
     state = common.gpt2_with_adamw()
     tensors = common.flat_tensors(state)
     size = sum(tensor.nbytes for tensor in tensors.values())
-    memory = allocate(size - size % 4096)
-    np.frombuffer(memory, np.uint64)[:] = np.random.default_rng(0).integers(1 << 63, size=len(memory) // 8)
-
-    limits = disk_limit(options.folder / "raw", memory)
+    limits = raw_disk.cases(options.folder / "raw", size)
     cases = {**limits, "statekeep": tool(options.folder / "statekeep", state, tensors, sk.save, sk.restore)}
     for number, (name, calls) in enumerate(PEERS.items()):
         if options.only in name:
             cases[name] = tool(options.folder / f"peer{number}", tensors, tensors, *calls)
     results = common.interleaved(cases, options.rounds)
-    tried = [results.pop(name) for name in limits]
-    results = {LIMIT: {column: min(row[column] for row in tried) for column in COLUMNS}, **results}
+    results = {LIMIT: raw_disk.take_best(results, limits), **results}
 
     print(f"{size / 1e9:.2f} GB; medians of {options.rounds} rounds; as multiples of the raw disk\n")
     common.ratio_table(results, LIMIT)
