@@ -338,7 +338,7 @@ def test_an_nnx_model_with_random_keys_keeps_its_weights(tmp_path):
     with sk.Run(tmp_path, {"model": model}) as run:
         for _ in run.steps(1):
             run.report(total=0)
-            model.layers[0].bias[...] += 1
+            nnx.update(model.layers[0], {"bias": model.layers[0].bias + 1})
     assert [sk.load(step)["model"]["layers"][0]["bias"].sum() for step in run.checkpoints] == [0, 2]
 
 

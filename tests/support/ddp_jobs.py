@@ -33,9 +33,9 @@ class Net(nn.Module):
 class Program:
     def __init__(self, *habits, **options):
         torch.manual_seed(0)
-        self.habits, self.net, self.heard = habits, Net("spare" in habits), []
+        self.habits, self.net, self.heard = habits, (Words if "sparse" in habits else Net)("spare" in habits), []
         self.ddp = self.model = DistributedDataParallel(self.net, **options)
-        self.optimizer = torch.optim.AdamW(self.net.parameters(), 0.01)
+        self.optimizer = (torch.optim.SGD if "sparse" in habits else torch.optim.AdamW)(self.net.parameters(), 0.01)
         torch.manual_seed(1 + dist.get_rank())
         if "compiled" in habits:
             self.model = torch.compile(self.ddp, backend="eager")
@@ -122,8 +122,18 @@ def three(folder):
 def four(folder):
     check(folder / "plain", (1, 2), "bare", "two")
     check(folder / "accumulating", (3,), "no_sync", bucket_cap_mb=0.002)
+    check(folder / "sparse", (1, 3), "sparse")
     stages = dist.new_group([0, 1, 2]), dist.new_group([3])
     check(folder / "stages", (1, 2), "own names", process_group=stages[dist.get_rank() == 3])
+
+
+class Words(nn.Module):
+    def __init__(self, _):
+        super().__init__()
+        self.last, self.table, self.first = nn.Linear(53, 37), nn.Embedding(9, 11, sparse=True), nn.Linear(11, 53)
+
+    def forward(self, batch, _):
+        return self.last(self.first(batch + self.table(torch.randint(9, (8,)))))
 
 
 def compiled(folder):

@@ -93,6 +93,8 @@ class Worker:
         self.loader = DataLoader(torch.randn(STEPS * BATCH, WIDTH), batch_size=BATCH)
         torch.manual_seed(1 + is_blank)
         layers = {name: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Dropout(dropout)) for name in LAYERS}
+        if dropout:
+            layers["second"].append(nn.BatchNorm1d(WIDTH))
         if is_tied:
             layers["last"][0].weight = layers["first"][0].weight
         self._place = mesh["stages"].get_local_rank()
@@ -168,6 +170,7 @@ class Worker:
             number, group = next(pair for pair in groups if any(each is parameter for each in pair[1]["params"]))
             found[name] = {
                 "value": _full(parameter),
+                "buffers": list(self.model.get_submodule(name.rpartition(".")[0]).buffers()),
                 "is_trained": parameter.requires_grad,
                 "slots": {key: _full(slot) for key, slot in sorted(self.optimizer.state.get(parameter, {}).items())},
                 "settings": {key: group[key] for key in sorted(group) if key != "params"},
@@ -374,10 +377,28 @@ class Halving(lr_scheduler.LRScheduler):
         return self.floors
 
 
+class ByHand:
+    def __init__(self, optimizer):
+        self.driven, self.floors = optimizer, [group["lr"] / 10 for group in optimizer.param_groups]
+
+    step = Halving.get_lr
+
+    def state_dict(self):
+        return {"floors": self.floors}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
 def a_list_that_cannot_follow_is_named(folder):
+    for cls in Halving, ByHand:
+        _check_a_list_that_cannot_follow(folder / cls.__name__, cls)
+
+
+def _check_a_list_that_cannot_follow(folder, cls):
     def with_halving(split):
         if each := worker(split):
-            each.state["scheduler"] = Halving(each.optimizer)
+            each.state["scheduler"] = cls(each.optimizer)
         return each
 
     if saver := with_halving(TWO):

@@ -1,5 +1,7 @@
 """Three ranks whose states differ with nothing to mark it. Each check is a function that every rank runs."""
 
+import collections
+import functools
 import pathlib
 import sys
 import warnings
@@ -10,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import statekeep as sk
-from support import assert_same
+from support import assert_same, raw_bytes
 
 
 class Counter:
@@ -52,6 +54,40 @@ def each_rank_gets_its_own_values(folder):
             sk.restore(target, folder, group=pair, exclude="model/expert.*")
         assert "running_mean" not in str(caught[0].message)
         assert (target["loose"][0], target["model"]["norm"].running_mean[0]) == (0, 0)
+
+
+def an_idle_expert_gets_no_other_ranks_slots(folder):
+    """With a rate of 0 the experts stay equal. LBFGS keeps a longer history on each rank."""
+
+    def state(rate):
+        torch.manual_seed(0)
+        model = torch.nn.ModuleList(torch.nn.Linear(2, 1, bias=False) for _ in range(4))
+        first, last = model[:3].parameters(), model[3].parameters()
+        adam, lbfgs = torch.optim.Adam(first, rate), torch.optim.LBFGS(last, 0.1, max_iter=2 + RANK)
+        return {"model": model, "adam": adam, "lbfgs": lbfgs}
+
+    def backward(model, *numbers):
+        loss = sum(model[number](torch.eye(2) + RANK).sub(1).square().sum() for number in numbers)
+        loss.backward()
+        return loss
+
+    for rate in 0.1, 0:
+        saved, target = state(rate), state(rate)
+        backward(saved["model"], *[(0, 1), (1, 2), (1,)][RANK])
+        saved["adam"].step()
+        saved["lbfgs"].step(functools.partial(backward, saved["model"], 3))
+        sk.save(saved, folder, group=WORLD)
+        sk.restore(target, folder, group=WORLD)
+        assert raw_bytes.of(target) == raw_bytes.of(saved)
+
+
+def each_rank_keeps_the_order_of_its_keys(folder):
+    keys = [[1, 2, 3], [3, 2, 1], [2, 4]][RANK]
+    for _ in range(2):
+        with sk.Run(folder, state := {"cache": collections.OrderedDict()}) as run:
+            for _ in run.steps(1):
+                state["cache"].update((key, torch.ones(1)) for key in keys)
+        assert list(state["cache"]) == keys
 
 
 def only_buffers_differ(folder):
@@ -110,6 +146,8 @@ if __name__ == "__main__":
     warnings.simplefilter("error", sk.CheckpointWarning)
     for check in (
         each_rank_gets_its_own_values,
+        an_idle_expert_gets_no_other_ranks_slots,
+        each_rank_keeps_the_order_of_its_keys,
         only_buffers_differ,
         ddp_parameters_that_differ_are_warned_of,
         a_run_resumes_what_grew_differently_on_each_rank,

@@ -42,8 +42,6 @@ class Shard(Generic[T]):
         ```
     """
 
-    __slots__ = ("_placement", "_view_of", "value")
-
     def __init__(
         self, value: T, *, shape: Sequence[int], start: Sequence[int] | None = None, flat_start: int | None = None
     ) -> None:

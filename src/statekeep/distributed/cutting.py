@@ -59,6 +59,8 @@ class Others(NamedTuple):
     not_held: Collection[str] = ()
     """The names that this rank did not have at the save, if that was by as many ranks."""
     is_same_size: bool = False
+    own_copies: Collection[Array] = ()
+    """The arrays of which this rank had other values than they."""
 
     def claim(self, name: str, detail: str = "") -> bool:
         return _claim(name, detail) in self.claims
@@ -76,7 +78,8 @@ class Cutter:
     def __init__(self, stored: Branch, target: Node, others: Others) -> None:
         self._others, self._own = others, trees.leaves(target)
         self._own_branches = dict(trees.branches(target))
-        self._stored_ties, self._own_ties = _Ties(trees.leaves(stored)), _Ties(self._own)
+        self._stored = trees.leaves(stored)
+        self._stored_ties, self._own_ties = _Ties(self._stored), _Ties(self._own)
         self._optimizers, self._own_optimizers = optimizers.find(stored), optimizers.find(target)
         own_lists = schedulers.lists_in(target, self._own_optimizers)
         self._lists = schedulers.StoredLists(stored, self._optimizers, own_lists)
@@ -142,6 +145,7 @@ class Cutter:
         settings = [optimizers.settings_hash(group, self._lists.of_group(name, n)) for n, group in enumerate(groups)]
         held = [n for n in range(len(groups)) if f"{name}/param_groups/{n}/params" not in self._others.not_held]
         as_own = _grouped_as(wanted, settings, kept, held)
+        stored = self._without_slots_of_others(stored, name, kept) if held and self._others.not_held else stored
         if not dropped and optimizers.JOINED not in stored.attrs and not self._others.claims:
             if as_own is not None and len(as_own) == len(groups):
                 self._groups[name] = [each.stored_number for each in as_own]
@@ -152,6 +156,20 @@ class Cutter:
         slots = {key: slots for key, slots in state.items.items() if key not in dropped}
         new_groups = [(groups[number], members) for number, members in grouping]
         return optimizers.with_groups(stored, Branch(state.kind, slots, state.attrs), new_groups)
+
+    def _without_slots_of_others(self, stored: Branch, name: str, parameters: list[Parameter]) -> Branch:
+        """An expert that has had no gradient has no slots yet, though its namesake on another rank has."""
+        if optimizers.SPREAD in stored.attrs:
+            return stored
+        others, state = self._others, stored.items["state"]
+        slots = dict(state.items)
+        for each in parameters:
+            is_own_copy = type(weight := self._stored.get(each.name or "")) is Array and weight in others.own_copies
+            was_in_own_optimizer = is_own_copy or optimizers.JOINED not in stored.attrs
+            if each.key in slots and each.name not in others.not_held and was_in_own_optimizer:
+                slots[each.key] = _without(slots[each.key], f"{name}/state/{key_name(each.key)}", others.not_held)
+        own = Branch(state.kind, {key: node for key, node in slots.items() if node is not _GONE}, state.attrs)
+        return Branch(stored.kind, stored.items | {"state": own}, stored.attrs)
 
     def _is_trained_elsewhere(self, optimizer: str, name: str, own: Collection[str]) -> bool:
         """On another rank, or here under another name: two stages' copies of a weight are one in a single process."""
@@ -166,6 +184,13 @@ def _leaves(node: Node, name: str) -> Iterator[tuple[str, Node]]:
     if type(node) is Branch and node.items:
         return ((f"{name}/{inner}", leaf) for inner, leaf in trees.leaves(node).items())
     return iter([(name, node)])
+
+
+def _without(node: Node, name: str, names: Collection[str]) -> Node:
+    if type(node) is not Branch or not node.items:
+        return _GONE if name in names else node
+    items = {key: _without(child, f"{name}/{key_name(key)}", names) for key, child in node.items.items()}
+    return node.with_items(kept) if (kept := {key: n for key, n in items.items() if n is not _GONE}) else _GONE
 
 
 def _grouped_as(

@@ -89,8 +89,8 @@ class Plan:
         places = {name: place for place, name in enumerate(self.holdings.union.contents.leaves)}
         record.entries = []
         for outline in outlines:
-            held = np.sort(np.array([places[name] for name in outline.contents.leaves if name in places], np.int64))
-            starts, stops = held[np.diff(held, prepend=-2) > 1], held[np.diff(held, append=len(places) + 1) > 1] + 1
+            held = np.array([places[name] for name in outline.contents.leaves if name in places], np.int64)
+            starts, stops = held[np.diff(held, prepend=-2) != 1], held[np.diff(held, append=-2) != 1] + 1
             record.entries.append((outline.ranks, list(zip(starts.tolist(), stops.tolist(), strict=True))))
 
 

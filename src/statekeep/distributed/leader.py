@@ -95,5 +95,6 @@ def _warn_of_diverged_parameters(whole: Union, alike: Sequence[replicas.Alike]) 
     if names:
         warn(
             f"DDP keeps these parameters equal on all ranks, and they differ:\n{listing([(n, '') for n in names])}\n"
-            "That is a bug, such as a step that only some ranks take, or bad hardware. Each rank's values are saved."
+            "Unless you let them drift, as local SGD does, that is a bug, such as a step that only some ranks take, or "
+            "bad hardware. Each rank's values are saved."
         )

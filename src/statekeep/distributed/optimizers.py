@@ -17,6 +17,8 @@ from statekeep.snapshot.tree import Branch, Node, key_name
 
 JOINED = "joined"
 """The attribute of an optimizer that was put together from several, whose groups are therefore no program's own."""
+SPREAD = "spread"
+"""The attribute of one that keeps a parameter's slots on only some of the ranks that have it, as ZeRO does."""
 
 _FOR_EACH_PARAMETER = ("parameters", "forms")
 _NAMES = "param_names"

@@ -1,7 +1,8 @@
 """Give each rank its own values where the ranks' differed, or say that it gets another's."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from statekeep.distributed.group import Group
 from statekeep.errors import MismatchError, listing, warn
@@ -9,7 +10,7 @@ from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.boxes import Box
 from statekeep.snapshot.ranks import OwnCopy, Role
-from statekeep.snapshot.tree import Snapshot
+from statekeep.snapshot.tree import SEQUENCES, Branch, Node, Snapshot, key_name, prefix_of
 
 _WAYS_OUT = (
     "Restore on the ranks and the layout that saved it, or leave these out with exclude. To move between layouts, save "
@@ -24,17 +25,23 @@ class OwnValues:
         self._is_same_size = ranks is not None and ranks.count == group.size
         self._copies: dict[Array, OwnCopy] = {}
         self._values: Mapping[str, object] = {}
+        self._order: Sequence[str] = ()
         if ranks is not None and self._is_same_size:
             found = ((array, each.of_rank(group.rank)) for array, each in ranks.differing.items())
             self._copies = {array: copy for array, copy in found if copy is not None}
-            values = ranks.values_of(group.rank).items()
+            self._order, values = ranks.order_of(group.rank), ranks.values_of(group.rank).items()
             self._values = {name: value for name, value in values if loose_values_too or name in ranks.in_objects}
+
+    @property
+    def arrays(self) -> set[Array]:
+        """This rank's own copies."""
+        return {copy.array for copy in self._copies.values()}
 
     def applied(self, *, only_whole: bool = False, has_branch: Callable[[str], bool] = lambda _: False) -> Snapshot:
         """`has_branch` asks the target. A rank that had None in the place of a stage may have been given that stage."""
         values = {name: value for name, value in self._values.items() if value is not None or not has_branch(name)}
         copies = {array: copy.array for array, copy in self._copies.items() if copy.boxes is None or not only_whole}
-        tree = trees.replaced(self._stored.tree, values)
+        tree = trees.replaced(_in_order(self._stored.tree, self._order), values)
         tree = trees.map_arrays(tree, lambda array: copies.get(array, array)) if copies else tree
         return dataclasses.replace(self._stored, tree=tree)
 
@@ -66,6 +73,23 @@ class OwnValues:
                 f"target is laid out otherwise:\n{_rows(refused)}\n{_WAYS_OUT}"
             )
         return [_of_rank_0(ranks.count, borrowed)] if borrowed else []
+
+
+def _in_order(tree: Node, names: Sequence[str]) -> Node:
+    """With the keys of its mappings in the order of these entries. Keys with none of them come last."""
+    places: dict[str, int] = {}
+    for place, name in enumerate(names):
+        for end in (*(at for at, char in enumerate(name) if char == "/"), len(name)):
+            places.setdefault(name[:end], place)
+    return _sorted(tree, None, places) if names else tree
+
+
+def _sorted(node: Node, name: str | None, places: Mapping[str, int]) -> Node:
+    if type(node) is not Branch or node.kind == "ranks":
+        return node
+    children = {key: prefix_of(name) + key_name(key) for key in node.items}
+    keys = children if node.kind in SEQUENCES else sorted(children, key=lambda key: places.get(children[key], math.inf))
+    return Branch(node.kind, {key: _sorted(node.items[key], children[key], places) for key in keys}, node.attrs)
 
 
 def warn_of_rank_0s_values(snapshot: Snapshot) -> None:

@@ -16,6 +16,7 @@ from statekeep.distributed.cutting import Cutter, Others, arrays_outside_optimiz
 from statekeep.distributed.group import Group
 from statekeep.distributed.own_values import OwnValues
 from statekeep.errors import MismatchError, listing
+from statekeep.native.steps import later_entries
 from statekeep.snapshot import selection
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.boxes import Box
@@ -42,9 +43,9 @@ class Shares:
         were_alike = ranks is None or ranks.were_alike
         if type(snapshot.tree) is not Branch or (were_alike and not self._claims and not _may_regroup(snapshot.tree)):
             return snapshot
-        not_held = self._names_after(select, ranks.not_held_by(rank if rank < ranks.count else 0) if ranks else ())
+        not_held = self._names_after(select, self._not_held())
         is_same_size = (ranks.count if ranks else 1) == self._group.size
-        others = Others(self._claims, not_held if is_same_size else (), is_same_size)
+        others = Others(self._claims, not_held if is_same_size else (), is_same_size, self._own_values.arrays)
         cutter = Cutter(snapshot.tree, self._target(), others)
         saved = arrays_outside_optimizers(snapshot.tree).difference(not_held)
         self.has_moved = arrays_outside_optimizers(cutter.tree) != saved
@@ -62,6 +63,14 @@ class Shares:
                 "as PyTorch keeps initial_lr, or leave it out with exclude."
             )
         return warnings
+
+    def _not_held(self) -> set[str]:
+        """Where a step shows other ranks' earlier weights, this rank had those entries among the later ones."""
+        if (ranks := self.stored.ranks) is None:
+            return set()
+        names = set(ranks.not_held_by(self._group.rank if self._group.rank < ranks.count else 0))
+        leaves = trees.leaves(self.stored.tree) if names and self.stored.step is not None else {}
+        return names.difference(later_entries({name: leaf for name, leaf in leaves.items() if name not in names}))
 
     def _names_after(self, select: Callable[[Snapshot], Snapshot], names: Collection[str]) -> Collection[str]:
         with contextlib.suppress(MismatchError):  # None of them is under the root.

@@ -127,7 +127,7 @@ class RanksRecord(msgspec.Struct, omit_defaults=True):
     """Ranks, and their own plain values by name."""
     in_objects: list[str] = []
     entries: list[tuple[list[int], list[tuple[Index, Index]]]] = []
-    """Ranks, and the ranges of the tree's shared leaves that they had. It is empty if each had all."""
+    """Ranks, and the ranges of the tree's shared leaves that they had, in their order. It is empty if each had all."""
 
 
 class FolderManifest(Manifest, omit_defaults=True, kw_only=True):

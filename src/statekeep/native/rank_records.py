@@ -38,8 +38,17 @@ def read(
         pieces = [own.get(piece.box, piece) for piece in contents.layouts[contents.layout_of[record.array]]]
         return OwnCopy(array_from(record.array, pieces), None if None in own else frozenset(filter(None, own)))
 
+    def ranges_of(rank: int) -> list[tuple[int, int]] | None:
+        return next((ranges for held, ranges in ranks.entries if rank in held), None)
+
+    def order_of(rank: int) -> list[str]:
+        if (ranges := ranges_of(rank) or []) == sorted(ranges):
+            return []
+        names = list(trees.shared_leaves(tree))
+        return [name for start, stop in ranges for name in names[start:stop]]
+
     def not_held_by(rank: int) -> set[str]:
-        if (ranges := next((ranges for held, ranges in ranks.entries if rank in held), None)) is None:
+        if (ranges := ranges_of(rank)) is None:
             return set()
         names = list(trees.shared_leaves(tree))
         return set(names).difference(*(names[start:stop] for start, stop in ranges))
@@ -55,4 +64,6 @@ def read(
         for at in ranks.differing
     }
     in_objects, were_alike = set(ranks.in_objects), not ranks.entries
-    return Ranks(ranks.count, differing, lambda rank: values.get(rank, {}), in_objects, not_held_by, were_alike)
+    return Ranks(
+        ranks.count, differing, lambda rank: values.get(rank, {}), in_objects, not_held_by, order_of, were_alike
+    )

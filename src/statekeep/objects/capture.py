@@ -159,7 +159,8 @@ class _Walk:
             branch: optimizer
             for branch, live in (self.live.items() if optimizers else ())
             if live.role is Role.STATEFUL and live.parameters is None
-            if (optimizer := optimizers.get(id(getattr(live.owner, "__dict__", {}).get("optimizer"))))
+            for held in reversed(getattr(live.owner, "__dict__", {}).values())
+            if (optimizer := optimizers.get(id(held)))
         }
         names = {branch: name for name, branch in trees.branches(tree)} if scheduled else {}
         for branch, optimizer in scheduled.items():

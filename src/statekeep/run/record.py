@@ -122,6 +122,10 @@ class RankRecord:
     """The loop that used that one."""
     notes: Notes = dataclasses.field(default_factory=Notes)
 
+    def drop_gradients(self) -> None:
+        """What else is kept with them, such as Accelerate's count of items, stays."""
+        self.gradients = [each for each in self.gradients if "present" not in each]
+
     def to_state(self) -> dict[str, Any]:
         states = [state for _, state in self.loaders]
         notes = msgspec.structs.replace(self.notes, loaders=[facts for facts, _ in self.loaders])

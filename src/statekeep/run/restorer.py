@@ -121,7 +121,8 @@ class Restorer:
         record = resumed.rank_record
         switched = self._of_all_ranks.switched if self._of_all_ranks else record.notes.switched
         record.notes.switched = other_layout.with_tied_names(switched, stored.tree)
-        record.notes.ddp, record.gradients = [], []
+        record.notes.ddp = []
+        record.drop_gradients()
         if record.notes.journal is not None:
             other_layout.forget_values_of_other_parts(record.notes.journal, self.own_tree())
         if resumed.saved_ranks == self._group.size and self._group.rank == 0 and self.is_whole:
@@ -134,13 +135,13 @@ class Restorer:
         """They are stored by position, so they are dropped if other parameters or shards are in those positions."""
         record, group = resumed.rank_record, self._group
         is_same_size, is_unlike = resumed.saved_ranks == group.size, False
-        has_any = any(each["present"] for each in record.gradients)
+        has_any = any(each.get("present") for each in record.gradients)
         if has_any and (stored := record.notes.grown.arrangement) is not None and self.is_whole:
             own = self.outline.arrangement(self.walk(), self._fit.origin.earlier_name)
             is_unlike = own is None or own[0] != stored[0] or (is_same_size and own[1] != stored[1])
-        do_differ, were_pending = group.maximum(is_unlike, any(each["pending"] for each in record.gradients))
+        do_differ, were_pending = group.maximum(is_unlike, any(each.get("pending") for each in record.gradients))
         if do_differ:
-            record.gradients = []
+            record.drop_gradients()
         if do_differ and were_pending and is_same_size and group.rank == 0:
             warn(
                 "The step has gradients that no optimizer step had used, and the parameters are now in another order "

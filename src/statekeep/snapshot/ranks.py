@@ -5,7 +5,7 @@ The tree is the union of their entries, each as the lowest rank that had it had 
 
 import dataclasses
 import enum
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from statekeep.snapshot.arrays import Array
@@ -56,5 +56,7 @@ class Ranks:
     """Those of these names that are not loose values, which come from rank 0."""
     not_held_by: Callable[[int], Collection[str]]
     """The names of the entries that a rank did not have."""
+    order_of: Callable[[int], Sequence[str]]
+    """The names of those that it had, in its order, if that was not the tree's."""
     were_alike: bool
     """Whether all had the same entries."""

@@ -17,6 +17,7 @@ from statekeep.adapters.torch.ddp import records as ddp
 from statekeep.adapters.torch.ddp.finding import Wrappers
 from statekeep.adapters.torch.fsdp1.private import with_unreduced_gradients
 from statekeep.adapters.torch.optimizer import parameters_of
+from statekeep.adapters.torch.pipelines import SteadyBuffers
 from statekeep.adapters.torch.tensors import local
 from statekeep.adapters.training import with_what_they_hold
 from statekeep.adapters.versions import PYTORCH
@@ -63,7 +64,7 @@ class TorchGradients(Gradients):
             self._scaler_class = torch.amp.GradScaler
         self._find_objects = find_objects
         self.look_again()
-        self._steps, self._wrappers = _Steps(), Wrappers()
+        self._steps, self._wrappers, self._pipelines = _Steps(), Wrappers(), SteadyBuffers()
         self.begin_item()
 
     def look_again(self) -> None:
@@ -83,6 +84,7 @@ class TorchGradients(Gradients):
     def close(self) -> None:
         self._steps.hook.remove()
         self._wrappers.close()
+        self._pipelines.close()
 
     def begin_item(self) -> None:
         self._scaler_records = [private.scaler_record(scaler) for scaler in self._scalers]

@@ -22,6 +22,9 @@ EXTRA_STATE_SUFFIX = "_extra_state"
 SHARDED_TENSORS = "torch.distributed._shard.sharded_tensor"
 """The module that has `ShardedTensor`."""
 
+INFERS_SHAPES = "_prepare_forward_infra"
+"""The method in which a `PipelineStage` tries its module on made-up inputs."""
+
 
 def module_versions(state_dict: Any) -> dict[str, Any]:
     """For each submodule's name, what it recorded for its own `load_state_dict`, such as its version."""

@@ -2,14 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 
 from statekeep.adapters.protocols import PerRankStateful
+from statekeep.adapters.registered import PerRank
 from statekeep.adapters.torch.ddp.finding import Wrappers
 from statekeep.adapters.torch.module_names import PARALLEL
+from statekeep.errors import warn
 from statekeep.integrations import ranks
 from statekeep.integrations.lightning import plugin, private, rebuilding, sharded
 from statekeep.integrations.lightning.plugin import CheckpointIO
@@ -26,9 +29,10 @@ def save_under_ddp(
 def load_under_ddp(
     io: CheckpointIO, stock: Callable[..., Any], strategy: Any, path: Any, state: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    rest = stock(path, state, *args, **kwargs)
+    with _marks_kept(state):
+        rest = stock(path, state, *args, **kwargs)
     if isinstance(rest, dict):
-        _put_back(rest.pop(_KEY, []), state)
+        _put_back(rest.pop(_KEY, []), state, path)
     return rest
 
 
@@ -70,12 +74,13 @@ def load_sharded(
     for key, item in in_place.items():
         checkpointer.restore_shards(item, path, str(key), strict=strict or not isinstance(item, torch.nn.Module))
     rest = rebuilding.from_stored(checkpointer.load(path, keys=set(keys).difference(in_place)))
-    for key in [key for key in wanted if key not in in_place]:
-        if hasattr(state[key], "load_state_dict"):
-            state[key].load_state_dict(rest.pop(key))
-        else:
-            state[key] = rest.pop(key)
-    _put_back(rest.pop(_KEY, []), state)
+    with _marks_kept(state):
+        for key in [key for key in wanted if key not in in_place]:
+            if hasattr(state[key], "load_state_dict"):
+                state[key].load_state_dict(rest.pop(key))
+            else:
+                state[key] = rest.pop(key)
+    _put_back(rest.pop(_KEY, []), state, path)
     return rest
 
 
@@ -87,25 +92,58 @@ def _is_filled_in_place(item: Any) -> bool:
 
 
 def _with_each_ranks_own(state: dict[Any, Any]) -> dict[Any, Any]:
-    if ranks.count() == 1 or not _is_for_a_resume(state):
+    if ranks.count() == 1:
         return state
-    own = ranks.own_state(_models(state), _wrappers(state))
+    for key, item in state.items():
+        if not isinstance(item, PerRank):
+            apply_to_collection(item, PerRank, _warn_of_inner_mark, key)
+    if not _is_for_a_resume(state):
+        return state
+    own = ranks.own_state(_replica(state))
     if torch.distributed.get_rank() and (loaders := _loaders(state)):
         own["loaders"] = {key: loader.state_dict() for key, loader in loaders.items()}
+    if torch.distributed.get_rank() and (marks := _marks(state)):
+        own["values"] = {key: mark.value for key, mark in marks.items()}
     return {**state, _KEY: every} if (every := ranks.gathered(own)) else state
 
 
-def _put_back(stored: list[ranks.Own], state: Any) -> None:
-    if isinstance(state, dict) and _is_for_a_resume(state) and (own := ranks.of_this_rank(stored)) is not None:
-        ranks.put_back(own, _models(state), _wrappers(state))
+def _warn_of_inner_mark(_: object, key: Any) -> None:
+    warn(f"fabric.save keeps only rank 0's value of the PerRank inside {key!r}. Give it a key of its own in the state.")
+
+
+@contextlib.contextmanager
+def _marks_kept(state: Any) -> Iterator[None]:
+    """Fabric puts what the file has in the place of a `PerRank`. That is a dict with rank 0's value."""
+    marks = _marks(state) if isinstance(state, dict) else {}
+    yield
+    for key, mark in marks.items():
+        if (loaded := state[key]) is not mark and torch.distributed.get_rank() == 0:
+            mark.value = loaded[0]
+        state[key] = mark
+
+
+def _put_back(stored: list[ranks.Own], state: Any, path: Any) -> None:
+    if not (isinstance(state, dict) and _is_for_a_resume(state)):
+        return
+    ranks.check_count(stored, path)
+    if (own := ranks.of_this_rank(stored)) is not None:
+        ranks.put_back(own, _replica(state))
         for key, loader in _loaders(state).items():
             if key in own.get("loaders", ()):
                 loader.load_state_dict(own["loaders"][key])
+        for key, mark in _marks(state).items():
+            mark.value = own.get("values", {}).get(key, mark.value)
+
+
+def _marks(state: Mapping[Any, Any]) -> dict[Any, PerRank[Any]]:
+    return {key: item for key, item in state.items() if isinstance(item, PerRank)}
 
 
 def _is_for_a_resume(state: Mapping[Any, Any]) -> bool:
     """Weights alone are for an export, an evaluation or a warm start."""
-    return any(isinstance(item, torch.optim.Optimizer) for item in state.values()) or bool(_loaders(state))
+    return any(isinstance(item, torch.optim.Optimizer) for item in state.values()) or bool(
+        _loaders(state) | _marks(state)
+    )
 
 
 def _loaders(state: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -118,7 +156,9 @@ def _models(state: Mapping[Any, Any]) -> dict[Any, torch.nn.Module]:
     return {key: module.module if isinstance(module, PARALLEL) else module for key, module in modules.items()}
 
 
-def _wrappers(state: Mapping[Any, Any]) -> list[Any]:
+def _replica(state: Mapping[Any, Any]) -> ranks.Replica:
+    optimizers = {key: item for key, item in state.items() if isinstance(item, torch.optim.Optimizer)}
     modules = [item for item in state.values() if isinstance(item, torch.nn.Module)]
     with contextlib.closing(Wrappers()) as wrappers:
-        return wrappers.around([list(module.parameters()) for module in modules], modules, ranks.count())
+        found = wrappers.around([list(module.parameters()) for module in modules], modules, ranks.count())
+    return ranks.Replica(_models(state), optimizers, found)

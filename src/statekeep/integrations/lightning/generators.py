@@ -26,8 +26,8 @@ class Generators(packages.Callback):
     It also has a resume repeat a batch that failed, and makes the updates of `ReduceLROnPlateau` that Lightning would
     skip. It warns of a resume from a checkpoint that cannot give an exact one.
 
-    On several ranks it saves each rank's generators, buffers and loader, and DDP's gradient buckets. With Fabric, put
-    it in the state of `fabric.save` and `fabric.load`, for the generators.
+    On several ranks it saves each rank's generators and loader, whatever of its model and optimizers differs from rank
+    0's, and DDP's gradient buckets. With Fabric, put it in the state of `fabric.save` and `fabric.load`.
 
     Example:
         ```python
@@ -57,8 +57,9 @@ class Generators(packages.Callback):
         private.leave_ended_epoch(trainer)
         self._batch.note_between_batches(trainer)
         resumed, self._resumed = self._resumed, {}
+        ranks.check_count(resumed.get("ranks", ()), trainer.ckpt_path)
         if (own := ranks.of_this_rank(resumed.get("ranks", ()))) is not None:
-            ranks.put_back(own, *_models_and_wrappers(trainer))
+            ranks.put_back(own, _replica(trainer))
         if resumed.get("plateaus"):
             self._plateaus.resume(trainer, resumed["plateaus"])
         for key, text in _LIMITS.items():
@@ -130,14 +131,15 @@ def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
     return torch.from_numpy(array.astype(np.int64) if array.dtype == np.uint32 else array)
 
 
-def _models_and_wrappers(trainer: Any) -> tuple[dict[str, torch.nn.Module], list[Any]]:
-    return {"state_dict": trainer.lightning_module}, wrappers_in(trainer.strategy.model)
+def _replica(trainer: Any) -> ranks.Replica:
+    models, optimizers = {"state_dict": trainer.lightning_module}, dict(enumerate(trainer.optimizers))
+    return ranks.Replica(models, optimizers, wrappers_in(trainer.strategy.model))
 
 
 def _of_each_rank(trainer: Any, checkpoint: dict[str, Any]) -> list[ranks.Own]:
     if ranks.count() == 1 or trainer.world_size == 1:
         return []
-    own = ranks.own_state(*_models_and_wrappers(trainer))
+    own = ranks.own_state(_replica(trainer))
     if trainer.global_rank and (loaders := private.stored_loader_states(checkpoint)):
         own["loaders"] = loaders
     return ranks.gathered(own)

@@ -47,11 +47,11 @@ def layout_of(trainer: Trainer, batches: Batches) -> dict[str, int | None]:
 
 def own_state_of_rank(trainer: Trainer) -> ranks.Own:
     """Every rank must call this."""
-    return ranks.own_state(*_models_and_wrappers(trainer))
+    return ranks.own_state(_replica(trainer))
 
 
-def _models_and_wrappers(trainer: Any) -> tuple[dict[str, Any], list[Any]]:
-    return {"model": trainer.model}, wrappers_in(trainer.model_wrapped)
+def _replica(trainer: Any) -> ranks.Replica:
+    return ranks.Replica({"model": trainer.model}, {"optimizer": trainer.optimizer}, wrappers_in(trainer.model_wrapped))
 
 
 class Resume:
@@ -102,10 +102,11 @@ class Resume:
 
     def put_back_rank(self) -> None:
         """Every rank must call this, once."""
+        if (place := self._place) is not None:
+            ranks.check_count([place.of_rank] * place.layout.get("number of processes", 1), self.checkpoint)
         if ranks.count() > 1 and (size := self._trainer.args.world_size) > 1:
-            place = self._place
             own = place.of_rank if place is not None and place.layout.get("number of processes") == size else {}
-            ranks.put_back(own, *_models_and_wrappers(self._trainer))
+            ranks.put_back(own, _replica(self._trainer))
 
     def put_back(self, own_state: OwnState, model_settings: ModelSettings) -> None:
         """What the Trainer and its callbacks may have changed since they started again."""

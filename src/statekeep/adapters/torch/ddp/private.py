@@ -25,7 +25,7 @@ def parameters(ddp: Any) -> list[torch.Tensor]:
 def persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Asking for the state dict may gather a sharded model."""
     return {
-        f"{path}.{name}": buffer
+        f"{path}.{name}".removeprefix("."): buffer
         for path, module in model.named_modules()
         for name, buffer in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set
@@ -69,6 +69,9 @@ def buckets_in_use(ddp: Any) -> Buckets:
     """The log has them from a step after they were made. The reducer gives them only with a copy of their memory."""
     if logged := ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices"):
         return [list(map(int, bucket.split())) for bucket in logged.split(",")]
+    is_sparse = ddp._build_params_for_reducer()[1]
+    if any(is_sparse) and not ddp._has_rebuilt_buckets:  # It cannot copy those. Any fixed list can stand for its first.
+        return [list(range(len(is_sparse)))]
     found = [bucket.parameters() for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
     held = {id(each) for bucket in found for each in bucket}
     numbers = {key: n for n, key in enumerate(key for key in map(id, ddp._module_parameters) if key in held)}

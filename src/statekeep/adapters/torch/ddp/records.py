@@ -140,7 +140,7 @@ def _problem(wrappers: Sequence[Any], records: Sequence[DdpRecord], now: Sequenc
         )
     for ddp, stored, own in zip(wrappers, records, now, strict=True):
         if stored.form is None or own.form is None:
-            return "this PyTorch does not give them, or a backward pass was cut short"
+            return "PyTorch did not give them, as after a failed backward pass, or the second with sparse gradients"
         if stored.form != own.form or sorted(chain(*stored.buckets)) != sorted(chain(*own.buckets)):
             return "its parameters or its options have changed"
         if ddp in _final and stored.buckets != own.buckets:

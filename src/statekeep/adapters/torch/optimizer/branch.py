@@ -17,6 +17,9 @@ from statekeep.adapters.torch.optimizer.objects import Objects
 from statekeep.adapters.torch.optimizer.spread import Spread, SpreadMatch
 from statekeep.adapters.training import TrainingObject
 
+_SPREAD = {"spread": True}
+"""Says that a parameter with no slots on a rank may have them on another."""
+
 
 def as_branch(optimizer: torch.optim.Optimizer) -> LiveBranch:
     spread = zero.of(optimizer) or flat.of(optimizer)
@@ -24,7 +27,9 @@ def as_branch(optimizer: torch.optim.Optimizer) -> LiveBranch:
         return _spread_branch(optimizer, spread)
     live = _own_branch(optimizer)
     marks = finding.marks_of(live.parameters or ())
-    return dataclasses.replace(live, marks=marks, alone=lambda: live) if any(marks) else live
+    return (
+        dataclasses.replace(live, attrs=live.attrs | _SPREAD, marks=marks, alone=lambda: live) if any(marks) else live
+    )
 
 
 def _spread_branch(optimizer: torch.optim.Optimizer, spread: Spread) -> LiveBranch:
@@ -47,6 +52,7 @@ def _spread_branch(optimizer: torch.optim.Optimizer, spread: Spread) -> LiveBran
 
     return dataclasses.replace(
         live,
+        attrs=live.attrs | _SPREAD,
         load=load,
         owner=optimizer,
         marks=list(map(spread.mark_of, live.parameters or ())),
