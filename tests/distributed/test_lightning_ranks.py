@@ -12,6 +12,7 @@ def job(ranks, folder, *names):
 
 def test_ddp_on_three_ranks(tmp_path):
     job(3, tmp_path, "trainer_ddp", "fabric_ddp")
+    job(2, tmp_path, "trainer_refuses_local_experts_of_other_ranks")
 
 
 def test_a_sharded_model_resumes_exactly_and_on_fewer_ranks(tmp_path):

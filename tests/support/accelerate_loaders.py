@@ -99,9 +99,9 @@ def check_against_the_bare_loader(dataset, options, config):
     for wrap in (lambda loader: loader, sk.resumable):
         torch.default_generator.manual_seed(0)
         accelerator, loader = prepare(dataset(), options, config)
-        batches = wrap(loader)
+        batches, active = wrap(loader), accelerator.gradient_state.active_dataloader  # Another test may have left one.
         passes.append([seen(accelerator, batch) for _ in range(2) for batch in batches])
-        assert not accelerator.gradient_state.in_dataloader
+        assert accelerator.gradient_state.active_dataloader is active
     assert_same(passes[1], passes[0], str((dataset, options, config)))
 
 

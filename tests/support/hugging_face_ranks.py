@@ -24,6 +24,10 @@ class Net(nn.Module):
         return {"loss": self.last(nn.functional.dropout(hidden, 0.1, self.training)).square().mean()}
 
 
+class WithAnExpert(Net):
+    _ddp_params_and_buffers_to_ignore = ("first.weight",)
+
+
 def train(folder, stop, **options):
     callbacks, data = [trainers.StopsAt(stop)], trainers.Samples(36)
     trainer = trainers.train(folder, *callbacks, data=data, ddp_backend="gloo", max_steps=5, **options)
@@ -34,7 +38,7 @@ def trainer(folder):
     cases = [
         {"ddp_find_unused_parameters": False},
         {"model": Net, "ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False},
-        {"model": Net, "gradient_accumulation_steps": 1},
+        {"model": WithAnExpert, "gradient_accumulation_steps": 1},
     ]
     for number, options in enumerate(cases):
         expected = train(folder / f"unbroken {number}", None, save_strategy="no", **options)

@@ -14,6 +14,7 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
+import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.distributed.fsdp import (
@@ -99,10 +100,14 @@ def assert_equal(found, expected, *what):
 
 
 class Module(lightning.LightningModule):
-    def __init__(self, is_manual=False):
+    def __init__(self, is_manual=False, has_own=False):
         super().__init__()
         self.save_hyperparameters()
         self.net, self.automatic_optimization, self.trained = Net(), not is_manual, 0
+        if has_own:
+            self._ddp_params_and_buffers_to_ignore = ["net.first.weight"]
+            self.total = torchmetrics.SumMetric()
+            self.total.persistent(True)
 
     def configure_model(self):
         if self.device_mesh is not None and not hasattr(self.net.last.weight, "full_tensor"):
@@ -110,6 +115,8 @@ class Module(lightning.LightningModule):
 
     def training_step(self, batch):
         loss, self.trained = self.net(batch), self.trained + 1
+        if self.hparams.has_own:
+            self.total.update(loss.detach())
         if not self.automatic_optimization:
             self.optimizers().zero_grad()
             self.manual_backward(loss)
@@ -138,12 +145,13 @@ def fit(
     every=1,
     resumes=False,
     manual=False,
+    own=False,
     ours=(True, True),
     **options,
 ):
     """`mesh` has the arguments of `ModelParallelStrategy`. `ours` says whether to use the plug-in and the callback."""
     seed(0)
-    module, strategies, rank = Module(manual), lightning.pytorch.strategies, dist.get_rank()
+    module, strategies, rank = Module(manual, own), lightning.pytorch.strategies, dist.get_rank()
     part = rank // mesh[1] if mesh else rank
     seed(1 + part + 10 * resumes)
     saver = ModelCheckpoint(folder, every_n_train_steps=every, save_last=True, enable_version_counter=False)
@@ -165,7 +173,8 @@ def fit(
 
 def result_of(trainer):
     module = trainer.lightning_module
-    return raw_bytes.of([dict(module.named_parameters()), dict(module.named_buffers()), trainer.optimizers])
+    total = module.total.sum_value if module.hparams.has_own else None
+    return raw_bytes.of([dict(module.named_parameters()), dict(module.named_buffers()), trainer.optimizers, total])
 
 
 def check_trainer(folder, stops, **options):
@@ -187,7 +196,14 @@ def check_trainer(folder, stops, **options):
 def trainer_ddp(folder):
     check_trainer(folder / "default", (1, 2), val_check_interval=2)
     check_trainer(folder / "own buffers", (3,), ddp={"broadcast_buffers": False}, accumulate_grad_batches=2)
+    check_trainer(folder / "local expert", (3,), own=True)
     check_trainer(folder / "manual", (1, 3), manual=True, ddp={"bucket_cap_mb": 0.002}, ours=(False, True))
+
+
+def trainer_refuses_local_experts_of_other_ranks(folder):
+    """After `trainer_ddp` on another number of ranks."""
+    with pytest.raises(sk.MismatchError, match=r"3 ranks.*net\.first\.weight"):
+        fit(folder.parent / "trainer_ddp" / "local expert" / "broken", STEPS + 1, own=True, resumes=True)
 
 
 def with_no_offload(module, world_size, rank0_only=True):
@@ -342,6 +358,11 @@ def fabric_ddp(folder):
     program = Program()
     program.fabric.save(folder / "weights", {"model": program.model})
     assert list(sk.load(folder / "weights")) == ["model"]
+    program.fabric.save(folder / "marked", {"seen": sk.PerRank(10 + dist.get_rank())})
+    program.fabric.load(folder / "marked", state := {"seen": sk.PerRank(0)})
+    assert state["seen"].value == 10 + dist.get_rank()
+    with pytest.warns(sk.CheckpointWarning, match="PerRank inside 'counts'"):
+        program.fabric.save(folder / "marked", {"counts": state})
 
 
 def fabric_sharded(folder):

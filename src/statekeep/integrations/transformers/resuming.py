@@ -103,7 +103,7 @@ class Resume:
     def put_back_rank(self) -> None:
         """Every rank must call this, once."""
         if (place := self._place) is not None:
-            ranks.check_count([place.of_rank] * place.layout.get("number of processes", 1), self.checkpoint)
+            ranks.check_count([place.of_rank] * (place.layout.get("number of processes") or 1), self.checkpoint)
         if ranks.count() > 1 and (size := self._trainer.args.world_size) > 1:
             own = place.of_rank if place is not None and place.layout.get("number of processes") == size else {}
             ranks.put_back(own, _replica(self._trainer))

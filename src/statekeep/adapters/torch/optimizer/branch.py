@@ -26,10 +26,8 @@ def as_branch(optimizer: torch.optim.Optimizer) -> LiveBranch:
     if spread is not None:
         return _spread_branch(optimizer, spread)
     live = _own_branch(optimizer)
-    marks = finding.marks_of(live.parameters or ())
-    return (
-        dataclasses.replace(live, attrs=live.attrs | _SPREAD, marks=marks, alone=lambda: live) if any(marks) else live
-    )
+    marks, attrs = finding.marks_of(live.parameters or ()), {**live.attrs, **_SPREAD}
+    return dataclasses.replace(live, attrs=attrs, marks=marks, alone=lambda: live) if any(marks) else live
 
 
 def _spread_branch(optimizer: torch.optim.Optimizer, spread: Spread) -> LiveBranch:
@@ -52,7 +50,7 @@ def _spread_branch(optimizer: torch.optim.Optimizer, spread: Spread) -> LiveBran
 
     return dataclasses.replace(
         live,
-        attrs=live.attrs | _SPREAD,
+        attrs={**live.attrs, **_SPREAD},
         load=load,
         owner=optimizer,
         marks=list(map(spread.mark_of, live.parameters or ())),
