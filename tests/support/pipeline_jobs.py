@@ -408,6 +408,10 @@ def _check_a_list_that_cannot_follow(folder, cls):
     if each := with_halving(TWO):
         sk.restore(each.state, folder, group=each.group)
         assert each.state["scheduler"].floors == saver.state["scheduler"].floors
+    if each := with_halving(Split(TWO.stages[::-1], 2)):  # Rank 1 now has the first of the joined groups.
+        each.state["scheduler"].floors = [1.0] * len(each.optimizer.param_groups)
+        with pytest.warns(sk.CheckpointWarning, match="(?s)floors.*an item for each group"):
+            sk.restore(each.state, folder, group=each.group)
     if each := with_halving(ONE):
         with pytest.warns(sk.CheckpointWarning) as caught:
             sk.restore(each.state, folder)

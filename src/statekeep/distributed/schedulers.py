@@ -104,6 +104,7 @@ class StoredLists:
 
     def __init__(self, stored: Node, found: Mapping[str, Branch], own: Mapping[str, GroupList]) -> None:
         self._own = {name: each for name, each in own.items() if each.optimizer in found}
+        self._joined = {name for name, each in found.items() if optimizers.JOINED in each.attrs}
         self._nodes: dict[str | None, Node] = dict(
             [*trees.leaves(stored).items(), *trees.branches(stored)] if own else []
         )
@@ -128,6 +129,7 @@ class StoredLists:
     def left_in_place(self, groups: Mapping[str, Sequence[int]]) -> list[str]:
         """The names of the other lists that may have needed to follow the groups."""
         moved = {name for name, numbers in groups.items() if list(numbers) != list(range(len(numbers)))}
+        moved |= self._joined
         return [
             name
             for name, each in self._own.items()
