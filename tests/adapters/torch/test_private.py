@@ -208,3 +208,7 @@ def test_an_empty_wrapper():
 
     made = private.empty_wrapper(Wrapper, (2, 3), (1, 2), torch.int8, "cpu")
     assert (type(made), made.shape, made.stride(), made.dtype) == (Wrapper, (2, 3), (1, 2), torch.int8)
+
+
+def test_a_pipeline_stage_infers_its_shapes_in_the_method_that_we_wrap():
+    assert callable(vars(module("torch.distributed.pipelining").PipelineStage)[private.INFERS_SHAPES])

@@ -23,7 +23,7 @@ SHARDED_TENSORS = "torch.distributed._shard.sharded_tensor"
 """The module that has `ShardedTensor`."""
 
 INFERS_SHAPES = "_prepare_forward_infra"
-"""The method in which a `PipelineStage` tries its module on made-up inputs. test_pipelines.py needs it."""
+"""The method in which a `PipelineStage` tries its module on made-up inputs."""
 
 
 def module_versions(state_dict: Any) -> dict[str, Any]:

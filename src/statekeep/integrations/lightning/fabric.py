@@ -113,12 +113,12 @@ def _warn_of_inner_mark(_: object, key: Any) -> None:
 
 @contextlib.contextmanager
 def _marks_kept(state: Any) -> Iterator[None]:
-    """Fabric puts what the file has in the place of a `PerRank`. That is a dict with rank 0's value."""
+    """Fabric puts what the file has in the place of a `PerRank`. One that was saved is a dict with rank 0's value."""
     marks = _marks(state) if isinstance(state, dict) else {}
     yield
     for key, mark in marks.items():
         if (loaded := state[key]) is not mark and torch.distributed.get_rank() == 0:
-            mark.value = loaded[0]
+            mark.value = loaded[0] if isinstance(loaded, dict) and list(loaded) == [0] else loaded
         state[key] = mark
 
 
