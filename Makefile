@@ -40,7 +40,7 @@ test-packaging: .venv/dev
 
 test-oldest: .envs/oldest/.ready
 	.envs/oldest/bin/python -m pytest -q -n 3 tests/distributed/test_torch_ranks.py tests/distributed/test_jax_processes.py \
-		tests/run tests/integrations tests/adapters tests/formats/test_writing.py -k "not test_numpy_programs and not test_retention_machine"
+		tests/run tests/integrations tests/adapters tests/formats/test_writing.py -k "not test_programs and not test_retention_machine"
 
 fuzz: .venv/dev
 	PYTHONPATH=tests $(BIN)/python tests/support/fuzz.py 0 200000

@@ -102,7 +102,7 @@ def test_signature(name):
 
 @pytest.mark.parametrize("name", MEMBERS)
 def test_members(name):
-    members = {*vars(getattr(sk, name)), *getattr(getattr(sk, name), "__dataclass_fields__", ())}
+    members = {*vars(getattr(sk, name)), *inspect.get_annotations(getattr(sk, name))}
     assert " ".join(sorted(member for member in members if member[0] != "_")) == MEMBERS[name]
 
 

@@ -42,6 +42,8 @@ class Shard(Generic[T]):
         ```
     """
 
+    value: T
+
     def __init__(
         self, value: T, *, shape: Sequence[int], start: Sequence[int] | None = None, flat_start: int | None = None
     ) -> None:
