@@ -13,11 +13,12 @@ from statekeep.snapshot.tree import Branch, Node, key_name, prefix_of
 
 _GONE: Node = object()
 _AS_NONE = "\0none"
+_AS_BRANCH = "\0branch"
 _BESIDE = "\0beside "
 
 
 def _claim(name: str, detail: str = "") -> int:
-    """To an entry. With a detail: to have None there, or an optimizer that trains an array, or is only beside it."""
+    """To an entry. With a detail: to have None or a branch there, or an optimizer that trains or is beside an array."""
     return xxh3_64_intdigest(f"{name}\0{detail}".encode(errors="surrogatepass"))
 
 
@@ -25,6 +26,7 @@ def claims_of(target: Node) -> list[int]:
     """Hashes of all that it has a place for."""
     leaves = trees.leaves(target)
     claims = [_claim(name, _AS_NONE if leaf is None else "") for name, leaf in leaves.items()]
+    claims += [_claim(name, _AS_BRANCH) for name, _ in trees.branches(target) if name]
     found, ties = optimizers.find(target), _Ties(leaves)
     weights = arrays_outside_optimizers(target) if found else ()
     for name, optimizer in found.items():
@@ -112,7 +114,7 @@ class Cutter:
 
     def _is_all_others(self, node: Node, name: str) -> bool:
         others = self._others
-        if others.have(name):
+        if others.have(name) or (node is None and others.claim(name, _AS_BRANCH)):
             return True
         if name in self._optimizers or schedulers.is_scheduler(node):  # Some of their entries are in no fresh one.
             return others.claim(name, _AS_NONE) or any(others.have(each) for each, _ in _leaves(node, name))

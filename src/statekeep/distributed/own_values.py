@@ -45,15 +45,29 @@ class OwnValues:
         tree = trees.map_arrays(tree, lambda array: copies.get(array, array)) if copies else tree
         return dataclasses.replace(self._stored, tree=tree)
 
-    def check(self, snapshot: Snapshot, restored: Collection[str], sharded: Mapping[str, tuple[Box, ...]]) -> list[str]:
-        """Raise if a rank would train on another's values. Returns any warning, which follows the checkpoint's name.
+    def parameters_lost(self, tree: Node, share: Node) -> list[str]:
+        """The names of this rank's own parameters that the tree has, and its share of the tree lacks."""
+        differing = self._stored.ranks.differing if self._stored.ranks else {}
+        own = {copy.array for array, copy in self._copies.items() if differing[array].role is Role.PARAMETER}
+        lost = own.difference(trees.arrays(share))
+        return [name for array, name in trees.arrays(tree).items() if array in lost]
 
+    def check(
+        self,
+        snapshot: Snapshot,
+        restored: Collection[str],
+        sharded: Mapping[str, tuple[Box, ...]],
+        lost: Collection[str] = (),
+    ) -> list[str]:
+        """Raise if a rank would train on another's values, or its own are `lost`.
+
+        Returns any warning, which follows the checkpoint's name.
         `sharded` has the boxes that the target holds of those arrays that it does not hold whole.
         """
         if (ranks := self._stored.ranks) is None or not (ranks.differing or ranks.in_objects):
             return []
         leaves, boxes_of = trees.leaves(snapshot.tree), {copy.array: copy.boxes for copy in self._copies.values()}
-        refused, borrowed = [], []
+        refused, borrowed = list(lost), []
         for name in restored:
             leaf, boxes = leaves.get(name), frozenset(sharded[name]) if name in sharded else None
             if type(leaf) is not Array:

@@ -31,6 +31,8 @@ class Shares:
         self._claims = _claims_of_all(group, target) if group.size > 1 else frozenset()
         """Hashes of all that the ranks have a place for. It is empty if they all have the same."""
         self._lists_left_in_place: list[str] = []
+        self._left_to_others: list[str] = []
+        """The parameters of which this rank had its own values, and for which now only other ranks have a place."""
         self.has_moved = False
         """Whether the last share had other arrays than this rank saved. A new rank is compared with rank 0."""
 
@@ -39,7 +41,7 @@ class Shares:
         rank, ranks = self._group.rank, self.stored.ranks
         own = self._own_values.applied(has_branch=lambda name: name in dict(trees.branches(self._target())))
         snapshot = select(selection.for_rank(own, rank))
-        self._lists_left_in_place, self.has_moved = [], False
+        self._lists_left_in_place, self._left_to_others, self.has_moved = [], [], False
         were_alike = ranks is None or ranks.were_alike
         if type(snapshot.tree) is not Branch or (were_alike and not self._claims and not _may_regroup(snapshot.tree)):
             return snapshot
@@ -49,13 +51,15 @@ class Shares:
         cutter = Cutter(snapshot.tree, self._target(), others)
         saved = arrays_outside_optimizers(snapshot.tree).difference(not_held)
         self.has_moved = arrays_outside_optimizers(cutter.tree) != saved
+        if self.has_moved:
+            self._left_to_others = self._own_values.parameters_lost(snapshot.tree, cutter.tree)
         if self.has_moved or not is_same_size or were_alike:  # Otherwise they are this rank's own.
             self._lists_left_in_place = cutter.lists_left_in_place
         return dataclasses.replace(snapshot, tree=cutter.tree, excluded=snapshot.excluded + cutter.placeholders)
 
     def check(self, share: Snapshot, restored: Collection[str], sharded: Mapping[str, tuple[Box, ...]]) -> list[str]:
         """As `OwnValues.check`, for the last share."""
-        warnings = self._own_values.check(share, restored, sharded)
+        warnings = self._own_values.check(share, restored, sharded, self._left_to_others)
         if rows := [(name, "") for name in self._lists_left_in_place]:
             warnings.append(
                 f"has other optimizer groups than the target, and a scheduler has these lists:\n{listing(rows)}\n"

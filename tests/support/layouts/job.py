@@ -1,4 +1,4 @@
-"""The program of each of the four ranks: `job.py FOLDER FIRST COUNT`. Smaller layouts use the first ranks."""
+"""The program of each of the four ranks: `job.py FOLDER SEED...`. Smaller layouts use the first ranks."""
 
 import collections
 import json
@@ -36,13 +36,13 @@ def _failure_of(phases, passed):
         passed[f"{phases.__name__}: {phase}"] += 1
 
 
-def main(folder, first, count):
+def main(folder, *seeds):
     dist.init_process_group("gloo", timeout=timedelta(seconds=15))
     torch.set_num_threads(1)
     warnings.simplefilter("error", sk.CheckpointWarning)
     logging.getLogger("statekeep").setLevel(logging.ERROR)
     failures, passed = [], collections.Counter()
-    for seed in range(first, first + count):
+    for seed in seeds:
         case = case_of(seed)
         print(f"seed {seed}\n" * (dist.get_rank() == 0), end="", flush=True)
         whole = Whole(case.program, seed)
