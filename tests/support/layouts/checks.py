@@ -64,7 +64,9 @@ def moves_in_a_run(case, whole, path):
         if target := held(case.program, layout, whole, is_filled=False):
             with warnings.catch_warnings():
                 if layout != case.source:
-                    warnings.filterwarnings("ignore", ".*no longer bit-identical", sk.CheckpointWarning)
+                    warnings.filterwarnings(
+                        "ignore", ".*(no longer bit-identical|and 0 are found)", sk.CheckpointWarning
+                    )
                 with sk.Run(path, target.state, group=target.group) as run:
                     assert run.step == 1
             target.check()
