@@ -4,6 +4,7 @@ import ast
 import datetime
 import gc
 import inspect
+import time
 
 import pytest
 
@@ -29,6 +30,7 @@ def mesh(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield dist.device_mesh.init_device_mesh("cpu", (1,))
+    time.sleep(0.3)  # PyTorch 2.6 joins gloo's threads with the GIL held, and one may still need it to free a tensor.
     dist.destroy_process_group()
 
 
