@@ -18,7 +18,10 @@ _BESIDE = "\0beside "
 
 
 def _claim(name: str, detail: str = "") -> int:
-    """To an entry. With a detail: to have None or a branch there, or an optimizer that trains or is beside an array."""
+    """A hash that says that a rank has a place for this entry.
+
+    A detail says instead that it has None or a branch there, or an optimizer that trains an array or is beside it.
+    """
     return xxh3_64_intdigest(f"{name}\0{detail}".encode(errors="surrogatepass"))
 
 
@@ -62,7 +65,7 @@ class Others(NamedTuple):
     """The names that this rank did not have at the save, if that was by as many ranks."""
     is_same_size: bool = False
     own_copies: Collection[Array] = ()
-    """The arrays of which this rank had other values than they."""
+    """This rank's copies of the arrays whose replicas differed."""
 
     def claim(self, name: str, detail: str = "") -> bool:
         return _claim(name, detail) in self.claims

@@ -141,9 +141,8 @@ def _marks(state: Mapping[Any, Any]) -> dict[Any, PerRank[Any]]:
 
 def _is_for_a_resume(state: Mapping[Any, Any]) -> bool:
     """Weights alone are for an export, an evaluation or a warm start."""
-    return any(isinstance(item, torch.optim.Optimizer) for item in state.values()) or bool(
-        _loaders(state) | _marks(state)
-    )
+    has_optimizer = any(isinstance(item, torch.optim.Optimizer) for item in state.values())
+    return has_optimizer or bool(_loaders(state) or _marks(state))
 
 
 def _loaders(state: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -70,7 +70,8 @@ def buckets_in_use(ddp: Any) -> Buckets:
     if logged := ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices"):
         return [list(map(int, bucket.split())) for bucket in logged.split(",")]
     is_sparse = ddp._build_params_for_reducer()[1]
-    if any(is_sparse) and not ddp._has_rebuilt_buckets:  # It cannot copy those. Any fixed list can stand for its first.
+    if any(is_sparse) and not ddp._has_rebuilt_buckets:
+        # The reducer cannot copy a sparse bucket. A first layout is only compared, so any fixed list can stand for it.
         return [list(range(len(is_sparse)))]
     found = [bucket.parameters() for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
     held = {id(each) for bucket in found for each in bucket}
