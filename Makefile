@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FRAMEWORKS ?= mindspore chainer dragon singa opencv caffe
-BENCHMARKS := average small_tensors stall bookkeeping trainer training compression linking scale foreign ranks bucket planning
+BENCHMARKS := average small_tensors stall bookkeeping trainer host_loop goodput compression linking scale foreign ranks bucket planning
 
-.PHONY: demo test test-ranks test-ecosystem lint test-frameworks framework-envs test-packaging test-oldest tools fuzz faults bench bench-all
+.PHONY: demo test test-ranks test-ecosystem test-gpu bench-gpu lint test-frameworks framework-envs test-packaging test-oldest tools fuzz faults bench bench-all
 
 demo: .venv/demo
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,13 @@ test-ranks: .venv/dev
 # The libraries that people train with: Transformers, Accelerate, PEFT and more. Some tests download distilgpt2.
 test-ecosystem: .venv/dev
 	$(BIN)/pytest -n 2 --dist loadfile tests/ecosystem
+
+# These two skip where there is no GPU.
+test-gpu: .venv/dev
+	$(BIN)/pytest tests/gpu
+
+bench-gpu: .venv/dev
+	$(BIN)/python benchmarks/gpu.py
 
 lint: .venv/dev
 	$(BIN)/ruff check
@@ -62,7 +69,7 @@ bench-all: bench
 	touch $@
 
 .venv/dev: .venv/demo requirements-dev.txt
-	$(BIN)/pip install -q -e '.[hdf5,buckets,encryption]' -r requirements-dev.txt
+	$(BIN)/pip install -q -e '.[hdf5,buckets,encryption,fast]' -r requirements-dev.txt
 	touch $@
 
 # PyTorch comes from conda-forge, which has a build of it without CUDA's gigabytes.

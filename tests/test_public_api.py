@@ -32,7 +32,7 @@ SIGNATURES = {
     "Run": "folder, state=None, *, every=None, keep=None, resume='latest', name='step_{step:08d}', background=True, "
     "signals=(<Signals.SIGTERM: 15>,), exclude=None, compression=False, link_unchanged=False, group=None, "
     "writers=None, timeout=None, on_nan='warn', on_save=None, strict=True, rename=None, start_from=None, "
-    "metadata=None, time_limit=None",
+    "metadata=None, time_limit=None, local=None",
     "Run.follow": "self, timeout=None",
     "Run.epochs": "self, n",
     "Run.batches": "self, loader, until=None",

@@ -2,6 +2,7 @@ import contextlib
 import itertools
 import json
 import re
+import shutil
 import threading
 
 import numpy as np
@@ -143,3 +144,25 @@ def test_a_run_is_copied_up_across_and_down_and_pruned_there(url, tmp_path):
     assert run("prune", places[1], "--last", "1", "--json")["removed"] == [1]
     assert [row["step"] for row in run("verify", places[1], "--json")["steps"]] == [2]
     assert_same(sk.load(sk.Run(places[1]).latest), held)
+
+
+def test_a_run_with_a_local_tier_trains_through_an_outage_and_resumes_with_no_download(url, proxy, tmp_path):
+    def train(last, *, outage_at=None):
+        state = {"w": np.zeros(2_000_000)}
+        with sk.Run(url, state, every=1, local=tmp_path / "fast") as run:
+            for step in run.steps(last):
+                if step == outage_at:
+                    run.wait()
+                    proxy.go_down()
+                state["w"] += 1
+            proxy.come_back()
+        return state["w"][0]
+
+    assert train(6, outage_at=2) == 6
+    assert sk.load(url)["w"][0] == 6
+    assert 4 not in [step.step for step in sk.Run(url).checkpoints]
+    proxy.requests.clear()
+    assert train(6) == 6
+    assert not [request for request in proxy.requests if ".safetensors" in request.splitlines()[0]]
+    shutil.rmtree(tmp_path / "fast")
+    assert train(7) == 7

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import statekeep as sk
+from statekeep.storage import owner
 from statekeep.storage.bucket import lease
 from statekeep.storage.locating import locate
 from support import python
@@ -38,11 +39,16 @@ def test_a_second_live_job_is_refused_and_the_first_goes_on(url, monkeypatch):
     assert locate(url).names() == ["step_00000001"]
 
 
-def test_a_killed_jobs_successor_waits_its_lease_out(url, short_term, caplog):
+@pytest.mark.parametrize("is_on_another_machine", [False, True])
+def test_a_killed_jobs_lease_is_waited_out_unless_it_ran_here(
+    is_on_another_machine, url, short_term, caplog, monkeypatch
+):
     assert python(KILLED_JOB, url, check=False).returncode == 9
+    if is_on_another_machine:
+        monkeypatch.setattr(owner, "machine", lambda: "0" * 8)
     with sk.Run(url, state := {"n": 0}, every=1):
         assert state["n"] == 2
-    assert "for the lease" in caplog.text
+    assert ("for the lease" in caplog.text) == is_on_another_machine
     assert LEASE not in locate(url).names()
 
 

@@ -13,7 +13,7 @@ from support import raw_bytes
 world, folder = MPI.COMM_WORLD, sys.argv[1]
 np.random.seed(world.rank)
 state = {"w": np.zeros(4), "own": sk.PerRank(np.zeros(2))}
-with sk.Run(f"{folder}/run", state, every=2, group=world, writers=[0, 2]) as run:
+with sk.Run(f"{folder}/run", state, every=2, group=world, writers=[0, 2], local=f"{folder}.local") as run:
     for step in run.steps(7):
         state["w"] += world.allreduce(np.random.rand(4))
         state["own"].value += np.random.rand(2)

@@ -5,21 +5,20 @@ Each disk, bucket and file object has a queue of its own, so a slow one holds up
 
 import atexit
 import contextlib
-import dataclasses
 import logging
 import os
 import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeoutError
 
+from statekeep.api import staging
+from statekeep.api.staging import Files, StagingBuffer
 from statekeep.runtime import buffers, progress, threads
-from statekeep.snapshot import transfer
 from statekeep.snapshot import tree as trees
-from statekeep.snapshot.arrays import Array, StagedPiece
 from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.base import Place
 
@@ -87,7 +86,11 @@ class WriteQueue:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._last: Write | None = None
-        self._buffer: memoryview | None = None
+        self._buffer: StagingBuffer | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._last is not None and not self._last.has_ended
 
     def wait(self) -> None:
         if self._last is not None:
@@ -95,26 +98,21 @@ class WriteQueue:
 
     def reserve(self, snapshot: Snapshot, on_start: Callable[[Write], None]) -> None:
         """Get the memory for a copy of this size ready on another thread, so that the first is as quick as the rest."""
-        size = _size_of_copy(trees.arrays(snapshot.tree))
+        size = staging.size_for([trees.arrays(snapshot.tree)])
 
         def make_spare_buffer() -> None:
             with contextlib.suppress(OSError):  # If memory is still short at a save, that raises.
-                buffers.touch(buffer := _take_buffer(size))
+                buffers.touch((buffer := _take_buffer(size)).memory)
                 _state.spare_buffers.append(buffer)
 
         self.submit(make_spare_buffer, on_start)
 
-    def copy(self, snapshot: Snapshot) -> Snapshot:
+    def copy(self, snapshot: Snapshot, files: Files | None = None) -> Snapshot:
+        """By default, the copy is laid out as one file."""
         self.wait()
-        arrays = trees.arrays(snapshot.tree)
-        buffer = self._buffer = _take_buffer(_size_of_copy(arrays))
-        pieces, offset = {}, 0
-        for array in arrays:
-            pieces[array] = StagedPiece(buffer[offset : offset + array.nbytes], array.dtype, array.shape)
-            offset += _padded(array.nbytes)
-        transfer.fill(pieces.items())
-        tree = trees.map_arrays(snapshot.tree, lambda a: Array(a.dtype, a.shape, (pieces[a],), a.kind))
-        return dataclasses.replace(snapshot, tree=tree)
+        files = [trees.arrays(snapshot.tree)] if files is None else files
+        buffer = self._buffer = _take_buffer(staging.size_for(files))
+        return buffer.copy(snapshot, files)
 
     def submit(self, work: Callable[[], object], on_start: Callable[[Write], None] = lambda _: None) -> Write:
         """`on_start` gets the write even if Ctrl-C keeps this call from returning it."""
@@ -152,7 +150,7 @@ class _State:
     def __init__(self) -> None:
         self.queues: weakref.WeakValueDictionary[Hashable, WriteQueue] = weakref.WeakValueDictionary()
         self.queues_lock = threading.RLock()
-        self.spare_buffers: list[memoryview] = []
+        self.spare_buffers: list[StagingBuffer] = []
         self.failed: list[Write] = []
 
 
@@ -163,28 +161,25 @@ if hasattr(os, "register_at_fork"):  # The parent's writes are not the child's, 
 
 
 def queue_for(place: Place) -> WriteQueue:
-    key = (type(place), place.device())
+    return queue_named((type(place), place.device()))
+
+
+def queue_named(key: Hashable) -> WriteQueue:
     with _state.queues_lock:
         return _state.queues.setdefault(key, WriteQueue())
 
 
-def _padded(size: int) -> int:
-    return -(-size // 64) * 64
-
-
-def _size_of_copy(arrays: Iterable[Array]) -> int:
-    return sum(_padded(array.nbytes) for array in arrays)
-
-
-def _take_buffer(size: int) -> memoryview:
+def _take_buffer(size: int) -> StagingBuffer:
     """There are never more buffers than there have been writes under way at once."""
     with _state.queues_lock:
         spare = _state.spare_buffers
-        order = sorted(range(len(spare)), key=lambda index: (len(spare[index]) < size, len(spare[index])))
-        if order and len(buffer := spare.pop(order[0])) >= size:
-            return buffer
-        buffer = memoryview(b"")  # One that is too small is freed before its successor is made.
-    return buffers.allocate(size + size // 64)  # Room to grow, so that it stays warm.
+        sizes = [len(buffer.memory) for buffer in spare]
+        if sizes:
+            best = min(range(len(sizes)), key=lambda index: (sizes[index] < size, sizes[index]))
+            if sizes[best] >= size:
+                return spare.pop(best)
+            del spare[best]  # One that is too small is freed before its successor is made.
+    return StagingBuffer(size)
 
 
 def free_spare_buffers() -> None:

@@ -16,6 +16,7 @@ from statekeep.objects.build import Builder
 from statekeep.objects.capture import walk
 from statekeep.objects.match import Match, match
 from statekeep.objects.report import RestoreReport
+from statekeep.runtime.collector import gc_paused
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.renaming import Rename
 from statekeep.snapshot.selection import NameFilter, Patterns, for_rank
@@ -87,7 +88,8 @@ def load(
         stored.check()
         return Builder(stored.source, framework, device, None if ranks.is_local else ranks.rank).build(tree)
 
-    return read_with(place, ranks, read, verify=verify, key=key)
+    with gc_paused():
+        return read_with(place, ranks, read, verify=verify, key=key)
 
 
 def _framework_to_place(tree: trees.Node, device: object) -> str | None:
@@ -151,7 +153,8 @@ def restore(
     def read(stored: Snapshot) -> RestoreReport:
         return _restore(target, stored, place, selection, ranks, strict=strict, copy=False)[1]
 
-    return read_with(place, ranks, read, verify=verify, key=options.key_bytes(decryption_key))
+    with gc_paused():
+        return read_with(place, ranks, read, verify=verify, key=options.key_bytes(decryption_key))
 
 
 def _place_and_group(source: Location, group: object) -> tuple[Place, Group]:

@@ -19,6 +19,7 @@ from statekeep.native import folder as folders
 from statekeep.native.destination import Destination
 from statekeep.objects.capture import to_snapshot, walk
 from statekeep.objects.roles import describer
+from statekeep.runtime import cpu_time
 from statekeep.runtime.collector import gc_paused
 from statekeep.snapshot import selection
 from statekeep.snapshot.selection import NameFilter, Patterns
@@ -169,8 +170,9 @@ def save_folder(
     background: bool,
     on_start: Callable[[Write], None] = lambda _: None,
     on_durable: Callable[[FolderSaved], None] = lambda _: None,
+    meter: cpu_time.CpuMeter | None = None,
 ) -> Write | None:
-    """`on_start` is as for `WriteQueue.submit`. `on_durable` runs in the thread that writes."""
+    """`on_start` is as for `WriteQueue.submit`. `on_durable` runs in the thread that writes, which `meter` counts."""
     queue = queue_for(job.folder)
     if not background:
         with job.group.at_work():
@@ -189,13 +191,14 @@ def save_folder(
         queue.wait()
         planned, arrays = joint.plan(job, capture_unless_a_write_failed)
         try:
-            copy = queue.copy(arrays)
+            copy = queue.copy(arrays, planned.files(arrays))
         except BaseException as error:
             planned.fail(error)
             raise
         stall_ended = time.perf_counter()
 
         def write() -> None:
-            on_durable(FolderSaved(planned.nbytes, stall_ended, planned.write(copy), planned.names))
+            with cpu_time.counted(meter):
+                on_durable(FolderSaved(planned.nbytes, stall_ended, planned.write(copy), planned.names))
 
         return queue.submit(write, on_start)

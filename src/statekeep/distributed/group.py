@@ -11,7 +11,7 @@ from statekeep.distributed import agreement, processes
 from statekeep.distributed.exchange import Exchange, raise_if_lost
 from statekeep.distributed.processes import Process
 from statekeep.distributed.pulse import Listener, Pulse
-from statekeep.distributed.transports.base import CALLER_CHANNEL, SAVE_CHANNELS, Transport
+from statekeep.distributed.transports.base import CALLER_CHANNEL, LASTING_CHANNELS, SAVE_CHANNELS, Transport
 from statekeep.distributed.transports.table import transport_for
 from statekeep.errors import CheckpointError
 from statekeep.runtime import progress
@@ -100,9 +100,9 @@ class Group:
         with pulse.beating_for(Listener(self.timeout)), progress.awaited():
             yield
 
-    def check_background_saves(self) -> None:
+    def check_background_saves(self, way_out: str = "Pass background=False") -> None:
         if self._connection and not self._connection.transport.allows_threads:
-            raise ValueError("A background save needs MPI_THREAD_MULTIPLE. Pass background=False.")
+            raise ValueError(f"A background save needs MPI_THREAD_MULTIPLE. {way_out}.")
 
     def new_channel(self) -> int:
         """For one save, which may go on in the background beside others. Every rank must ask, in the same order."""
@@ -112,13 +112,21 @@ class Group:
         transport.saves_begun += 1
         return 1 + transport.saves_begun % SAVE_CHANNELS
 
+    def lasting_channel(self) -> int:
+        """As `new_channel`, for work that goes on beside any number of saves."""
+        if self._connection is None:
+            return CALLER_CHANNEL
+        transport = self._connection.transport
+        transport.lasting_channels_taken += 1
+        return LASTING_CHANNELS[transport.lasting_channels_taken % len(LASTING_CHANNELS)]
+
     def together(self, purpose: str, channel: int = CALLER_CHANNEL) -> Exchange:
         """A `with` block that raises on all ranks if it fails on one. `purpose` completes "could not ..."."""
         return Exchange(self._ready(purpose).pulse if self.size > 1 else None, purpose, channel, self.timeout)
 
-    def on_leader(self, purpose: str, work: Callable[[], T], kind: Any = None) -> T:
+    def on_leader(self, purpose: str, work: Callable[[], T], kind: Any = None, channel: int = CALLER_CHANNEL) -> T:
         """Do work on rank 0 alone, and give every rank its result, which is of type `kind`."""
-        with self.together(purpose) as exchange:
+        with self.together(purpose, channel) as exchange:
             is_leader = exchange.gather(None, type(None)) is not None
             return exchange.scatter([work()] * self.size if is_leader else None, kind)
 

@@ -24,7 +24,7 @@ from statekeep.errors import CheckpointError
 from statekeep.native import commit
 from statekeep.native import folder as folders
 from statekeep.native.destination import Destination
-from statekeep.native.folder_writer import DataFileWriter, LinkSource
+from statekeep.native.folder_writer import DataFileWriter, LinkSource, group_into_files
 from statekeep.native.manifest import StepRecord
 from statekeep.native.steps import later_entries, size_of, warn_if_part_of_a_run, without_run_entries
 from statekeep.runtime import progress
@@ -53,6 +53,8 @@ class JointSave:
     """The names of the arrays that this rank had before. A new one that comes with a NaN is no alarm by itself."""
     guard: Callable[[], None] = no_guard
     """Called on rank 0 just before the commit, which it may refuse."""
+    is_shared: bool = True
+    """Whether the ranks must all see one folder. If not, rank 0's gets the manifest, and each its own ranks' files."""
 
     @property
     def folder(self) -> Path:
@@ -129,6 +131,11 @@ class PlannedSave:
     def names(self) -> list[str]:
         return [*self.receipt.shared, *(array.name for array in self.receipt.per_rank_arrays)]
 
+    def files(self, arrays: Snapshot) -> list[dict[Array, str]]:
+        """What each file is to hold of the arrays that `plan` gave, unless some turn out to be unchanged."""
+        files = group_into_files([part.items for part in arrays.tree.items.values()], self.order.branches)
+        return [dict(zip(file.values(), file, strict=True)) for file in files.values()]
+
     def write(self, arrays: Snapshot) -> Outcome:
         """`arrays` is what `plan` gave, or a copy of it."""
         save, parts = self.save, [part.items for part in arrays.tree.items.values()]
@@ -137,7 +144,7 @@ class PlannedSave:
             may_have_diverged = any(name in save.known_arrays or not save.known_arrays for name in with_nan)
             with progress.storing():
                 written = files.write(parts, self.order.branches, save.link_from)
-            if not written:
+            if not written and save.is_shared:
                 shared_folder.check_save_is_seen(save.group, save.folder, self.order.save)
             reports = exchange.gather(
                 self.receipt.report(written, with_nan, may_have_diverged=may_have_diverged), Report
@@ -156,8 +163,9 @@ class PlannedSave:
     def _commit(self, reports: list[Report]) -> Outcome:
         assert self.plan is not None
         save, step = self.save, self.save.step
-        files = [[file.name for file in report.files] for report in reports]
-        shared_folder.check_files_are_seen(save.group, save.folder, files)
+        if save.is_shared:
+            files = [[file.name for file in report.files] for report in reports]
+            shared_folder.check_files_are_seen(save.group, save.folder, files)
         new_nan = sorted({name for report in reports for name in report.with_nan})
         if step is not None:
             step = msgspec.structs.replace(step, time=time.time())

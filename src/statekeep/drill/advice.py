@@ -6,8 +6,7 @@ from statekeep.errors import printable
 _SEEDING = {
     "python": "random.seed(0)",
     "numpy": "numpy.random.seed(0)",
-    "torch": "torch.manual_seed(0)",
-    "cuda": "torch.manual_seed(0)",
+    **dict.fromkeys(("torch", "cuda", "xpu", "mps"), "torch.manual_seed(0)"),
 }
 
 _THREAD = (

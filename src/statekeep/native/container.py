@@ -11,10 +11,11 @@ from collections.abc import Mapping
 import msgspec
 
 from statekeep.errors import UnsupportedValueError, damaged
+from statekeep.runtime.buffers import PAGE, SECTOR
 from statekeep.snapshot import dtypes
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.dtypes import DType
-from statekeep.snapshot.transfer import SMALL
+from statekeep.snapshot.schedule import SMALL
 from statekeep.storage.files import Reader
 
 MAX_HEADER = 100_000_000
@@ -96,12 +97,18 @@ def to_json(value: object, where: object) -> bytes:
         raise UnsupportedValueError(f"{where}: the name {error.object!a} is not valid Unicode.") from None
 
 
-def encode(metadata: Mapping[str, str], table: Mapping[str, TensorInfo], where: object) -> bytes:
-    """The header, unpadded."""
+def encode_table(table: Mapping[str, TensorInfo], where: object) -> bytes:
     if METADATA in table:
         raise UnsupportedValueError(f"{where}: safetensors reserves the name {METADATA}. Rename that array.")
-    header = to_json({METADATA: metadata, **table}, where)
-    if len(header) > MAX_HEADER - 4096:
+    return to_json(table, where)
+
+
+def encode(metadata: Mapping[str, str], table: bytes, where: object) -> bytes:
+    """The header, unpadded. `table` is what `encode_table` gave."""
+    header = to_json({METADATA: metadata}, where)
+    if table != b"{}":
+        header = b",".join([header[:-1], table[1:]])
+    if len(header) > MAX_HEADER - 2 * PAGE:
         raise UnsupportedValueError(
             f"{where}: names and plain values take {len(header):,} bytes, and the limit is {MAX_HEADER:,}. "
             "Store long lists of numbers as arrays."
@@ -114,6 +121,10 @@ def framed(header: bytes, size: int) -> bytearray:
     return bytearray((size - 8).to_bytes(8, "little") + header.ljust(size - 8))
 
 
-def packing_order(array: Array) -> tuple[int, bool]:
-    """Widest first, which aligns every array; then small before large, so that one read gets many."""
-    return -(array.dtype.itemsize if code_of(array.dtype) else 1), array.nbytes >= SMALL
+def packing_order(array: Array) -> tuple[bool, int, bool]:
+    """Whole sectors first, which keeps them in step with memory for direct I/O.
+
+    Then the widest first, which aligns every array; then small before large, so that one read gets many.
+    """
+    width = array.dtype.itemsize
+    return array.nbytes % SECTOR != 0, -(width & -width), array.nbytes >= SMALL

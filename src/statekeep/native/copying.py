@@ -13,7 +13,7 @@ from statekeep.native import folder as folders
 from statekeep.native.checksum import HEADER_CHECKSUM
 from statekeep.native.file_reader import DataFile
 from statekeep.native.manifest import FileRecord, FolderManifest
-from statekeep.runtime import buffers, progress, threads
+from statekeep.runtime import progress, threads
 from statekeep.runtime.buffers import BLOCK
 from statekeep.storage.base import Path, no_guard
 from statekeep.storage.files import Reader, in_order_if_needed
@@ -27,7 +27,7 @@ def copy_file(source: Path, dest: Path) -> int | None:
         raise FormatError(f"{source} {_ONLY_OURS}")
     with source.open() as reader:
         file, _ = DataFile.parse(reader, verify=True)
-        if _holds(dest, file.checksum):
+        if holds(dest, file.checksum):
             return None
         if dest.kind():
             raise _taken(dest)
@@ -46,7 +46,7 @@ def copy_folder(
     contents = folders.decode(manifest, FolderManifest, str(source / folders.MANIFEST))
     copied_files = {} if copied_files is None else copied_files
     with parsing(str(source / folders.MANIFEST)):
-        lacking = [record for record in contents.files if not _holds(dest / record.name, record.checksum)]
+        lacking = [record for record in contents.files if not holds(dest / record.name, record.checksum)]
     identities = {record.name: _identity(source, record) for record in contents.files}
     copied_files.update({identities[r.name]: dest / r.name for r in contents.files if r not in lacking})
     if _has_manifest(dest, manifest, contents) and not lacking:
@@ -57,7 +57,7 @@ def copy_folder(
         for record in lacking:
             earlier_copy = copied_files.get(identities[record.name])
             if earlier_copy is None or (dest / record.name).kind() or not (dest / record.name).link_to(earlier_copy):
-                sent += _copy_data_file(source, dest, record, contents.save)
+                sent += copy_data_file(source, dest, record, contents.save)
             copied_files[identities[record.name]] = dest / record.name
         names = [record.name for record in contents.files]
         transaction.commit(manifest, names, overwrite=True, read_only=False, guard=guard)
@@ -100,14 +100,15 @@ def _nothing_at(source: Path) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "No checkpoint has been completed in this folder", str(source))
 
 
-def _holds(path: Path, checksum: str) -> bool:
+def holds(path: Path, checksum: str) -> bool:
     """Whether that very file is there, at its full length. Its data is not read again."""
     with contextlib.suppress(FileNotFoundError, IsADirectoryError, CheckpointError), path.open() as reader:
         return DataFile.parse(reader, verify=True)[0].checksum == checksum
     return False
 
 
-def _copy_data_file(source: Path, dest: Path, record: FileRecord, save: str) -> int:
+def copy_data_file(source: Path, dest: Path, record: FileRecord, save: str) -> int:
+    """From one checkpoint's folder to another's. Returns its size."""
     try:
         reader = (source / record.name).open()
     except FileNotFoundError:
@@ -127,24 +128,28 @@ def _send(reader: Reader, file: DataFile, dest: Path) -> int:
         if not batches or offset + length - batches[-1][0][2] > BLOCK:
             batches.append([])
         batches[-1].append((number, name, offset, length))
-    turns = threads.Turns()
+    turns, in_any_order = threads.Turns(), dest.has_random_writes
 
     def send(index: int) -> None:
         batch = batches[index]
         start, end = batch[0][2], batch[-1][2] + batch[-1][3]
-        with turns.of(index) as wait_for_turn, buffers.scratch(end - start) as data:
-            reader.read_into(start, data)
+        with turns.of(index) as wait_for_turn, reader.read_temporary(start, end - start) as data:
             for number, name, offset, length in batch:
                 file.check(name, number, xxh3_128_digest(data[offset - start :][:length]))
-            wait_for_turn()
-            stream.write(data)
+            if in_any_order:
+                writer.write_at(start, data)
+            else:
+                wait_for_turn()
+                writer.stream.write(data)
             progress.advance(len(data))
 
     with dest.create() as writer:
-        stream = writer.stream
         writer.expect(reader.size)
         header = container.read_header(reader)
         HEADER_CHECKSUM.check(header, reader.name)
-        stream.write(header)
+        if in_any_order:
+            writer.write_at(0, memoryview(header))
+        else:
+            writer.stream.write(header)
         threads.for_each(range(len(batches)), send)
     return reader.size

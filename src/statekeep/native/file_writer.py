@@ -1,19 +1,24 @@
-"""Write one statekeep file: threads copy each block, hash it while it is in cache, and send it on."""
+"""Write one statekeep file: threads hash each block where nothing can change it any more, and send it on."""
 
 from xxhash import xxh3_128, xxh3_128_digest
 
 from statekeep.errors import CheckpointError, printable
-from statekeep.native import container, manifest
+from statekeep.native import container, image, manifest
 from statekeep.native.checksum import BLANK_CHECKSUM, CHECKSUM_KEY, HEADER_CHECKSUM, MANIFEST_KEY
-from statekeep.native.codecs import table as codecs
 from statekeep.native.destination import Destination
-from statekeep.runtime import buffers, copying, progress, threads
+from statekeep.native.layout import Batch, Layout
+from statekeep.native.spool import spool_for
+from statekeep.runtime import buffers, progress, threads
 from statekeep.runtime.buffers import BLOCK, PAGE
 from statekeep.runtime.copying import CHUNK
+from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array, LivePiece, StagedPiece
 from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.base import Place
 from statekeep.storage.files import Writer
+
+_BATCHES_AT_ONCE = 4
+"""In one write from the staging buffer. Each call takes the GIL from training once more."""
 
 
 def write(snapshot: Snapshot, dest: Destination, *, atomic: bool = True, replaces: Place | None = None) -> str:
@@ -23,17 +28,16 @@ def write(snapshot: Snapshot, dest: Destination, *, atomic: bool = True, replace
     with dest.place.create(
         overwrite=dest.overwrite, read_only=dest.read_only, atomic=atomic, replaces=replaces
     ) as writer:
-        return file.write_header_last(writer) if in_any_order else file.write_front_to_back(writer)
+        if in_any_order:
+            return file.write_header_last(writer)
+        return file.write_front_to_back(writer, spools=dest.place.is_remote or dest.compression)
 
 
 def _copy_and_hash(array: Array, offset: int, out: memoryview) -> bytes:
     """The copy is what is hashed, so the file is sound even if another thread changes the array meanwhile."""
     piece = array.pieces[0] if len(out) > CHUNK else None
-    if isinstance(piece, StagedPiece):  # Nothing changes it, and whole blocks take the GIL from training least often.
-        digest = xxh3_128_digest(piece.memory[offset : offset + len(out)])
-        piece.read_into(offset, out)
-        return digest
-    if not isinstance(piece, LivePiece):
+    # For a staged piece, whole blocks take the GIL from training least often.
+    if not isinstance(piece, LivePiece) or isinstance(piece, StagedPiece) or piece.device is not None:
         array.read_into(offset, out)
         return xxh3_128_digest(out)
     hasher = xxh3_128()
@@ -43,173 +47,147 @@ def _copy_and_hash(array: Array, offset: int, out: memoryview) -> bytes:
     return hasher.digest()
 
 
-class _Batch:
-    """Neighbouring blocks that one thread handles in one buffer: one full block, or many small arrays."""
-
-    __slots__ = ("blocks", "capacity", "first_block", "number", "offset", "size")
-
-    def __init__(self, number: int, first_block: int, offset: int) -> None:
-        self.number, self.first_block = number, first_block
-        self.offset = offset
-        """Where it starts after the header, if no array has a codec."""
-        self.size = 0
-        self.capacity = 0
-        """The most that it can take once encoded."""
-        self.blocks: list[tuple[Array, int, int]] = []
-        """Each block's array, its offset there, and its size."""
-
-
 class _FileWriter:
     """Making one plans the file, and raises for whatever cannot be stored, before a byte is written."""
 
     def __init__(self, snapshot: Snapshot, compress: bool, where: str) -> None:
-        self._where = where
-        self._manifest_fields, self._names = manifest.describe(snapshot)
+        names = trees.arrays(snapshot.tree)
+        self._where, self._arrays = where, list(names)
+        staged = None if compress else image.find(names)
+        self._layout = staged[0] if staged else Layout(names, compress=compress)
+        self._image = staged[1] if staged else None
+        self._manifest_fields, _ = manifest.describe(snapshot, names, self._layout.records(names, where))
         self._text_metadata = {
             key: text
             for key, text in snapshot.metadata.items()
             if type(text) is str and text.isprintable() and key != "format" and not key.startswith("statekeep.")
         }
-        self._codecs = {
-            array: codec for array in self._names if (codec := codecs.for_writing(array, compress=compress))
-        }
-        self._order = sorted(self._names, key=container.packing_order)
-        if self._codecs:  # Encoded arrays have any length, so they go last, where they misalign no other.
-            self._order.sort(key=self._codecs.__contains__)
-        in_order = any(piece.read_queue is not None for array in self._order for piece in array.pieces)
+        in_order = not staged and any(piece.read_queue is not None for array in names for piece in array.pieces)
         self._threads = 1 if in_order else threads.THREADS
-
-        self._batches, self._lengths = self._cut_into_batches()
+        self._lengths = list(self._layout.most_lengths)
         self._hashes = [bytes(16)] * len(self._lengths)
         self._unencoded_hashes = list(self._hashes)
-        self._table = self._tensor_table()
         # Each length starts at its maximum, so no number in the final header is longer than in this one.
-        self._header_size = -(-(8 + len(self._header())) // PAGE) * PAGE
+        self._header_size = buffers.round_up(8 + len(self._header()) - self._layout.lead, PAGE) + self._layout.lead
         self._max_size = self._header_size + sum(self._lengths)
 
-    def _cut_into_batches(self) -> tuple[list[_Batch], list[int]]:
-        """The batches, and the most bytes that each block can take in the file."""
-        batches: list[_Batch] = []
-        lengths: list[int] = []
-        batch = None
-        for array in self._order:
-            codec = self._codecs.get(array)
-            for at in range(0, array.nbytes, BLOCK):
-                size = min(BLOCK, array.nbytes - at)
-                if batch is None or batch.size + size > BLOCK:
-                    batch = _Batch(len(batches), len(lengths), batch.offset + batch.size if batch else 0)
-                    batches.append(batch)
-                lengths.append(codec.max_encoded_size(size) if codec else size)
-                batch.blocks.append((array, at, size))
-                batch.size += size
-                batch.capacity += lengths[-1]
-        return batches, lengths
-
-    def _tensor_table(self) -> dict[str, container.TensorInfo]:
-        table = {}
-        block = position = 0
-        for array in self._order:
-            size, count = array.nbytes, -(-array.nbytes // BLOCK)
-            code, shape = container.code_of(array.dtype), array.shape
-            if array in self._codecs:
-                code, size = None, sum(self._lengths[block : block + count])
-            table[self._names[array]] = container.TensorInfo(
-                code or "U8", shape if code else (size,), (position, position + size)
-            )
-            block, position = block + count, position + size
-        return table
-
     def _header(self) -> bytes:
-        encodings, block = {}, 0
-        for array in self._order if self._codecs else ():
-            blocks = slice(block, block := block + -(-array.nbytes // BLOCK))
-            if (codec := self._codecs.get(array)) is not None:
+        layout, encodings, block = self._layout, {}, 0
+        for number in layout.order if layout.codecs else ():
+            blocks = slice(block, block := block + -(-layout.sizes[number] // BLOCK))
+            if (codec := layout.codecs.get(number)) is not None:
                 unencoded = b"".join(self._unencoded_hashes[blocks]).hex()
-                encodings[self._names[array]] = manifest.EncodingRecord(
-                    codec.name, array.nbytes, codec.width, self._lengths[blocks], unencoded
+                encodings[layout.name_of(number)] = manifest.EncodingRecord(
+                    codec.name, layout.sizes[number], codec.width, self._lengths[blocks], unencoded
                 )
         hashes = b"".join(self._hashes).hex()
         contents = manifest.FileManifest(**self._manifest_fields, block_size=BLOCK, hashes=hashes, encodings=encodings)
         text = container.to_json(contents, self._where).decode()
         metadata = {CHECKSUM_KEY: BLANK_CHECKSUM, MANIFEST_KEY: text, "format": "pt", **self._text_metadata}
-        return container.encode(metadata, self._table, self._where)
+        return container.encode(metadata, layout.table(self._lengths, self._where), self._where)
 
     def _final_header(self) -> tuple[memoryview, str]:
         """The header and its checksum, once every block's hash and length are known."""
-        if self._codecs:
-            self._table = self._tensor_table()
         header = container.framed(self._header(), self._header_size)
         return memoryview(header), HEADER_CHECKSUM.insert(header)
 
-    def _fill(self, batch: _Batch, out: memoryview) -> int:
+    def _fill(self, batch: Batch, out: memoryview) -> int:
         """Put a batch's stored bytes in `out`, note their hashes, and return their length."""
         position = 0
-        for number, (array, at, size) in enumerate(batch.blocks, batch.first_block):
-            if (codec := self._codecs.get(array)) is None:
-                self._hashes[number] = _copy_and_hash(array, at, out[position : position + size])
+        for block, (number, at, size) in enumerate(batch.blocks, batch.first_block):
+            array = self._arrays[number]
+            if (codec := self._layout.codecs.get(number)) is None:
+                self._hashes[block] = _copy_and_hash(array, at, out[position : position + size])
             else:
-                with buffers.scratch(size) as block:
-                    self._unencoded_hashes[number] = _copy_and_hash(array, at, block)
-                    size = self._lengths[number] = codec.encode(block, out[position:])
-                self._hashes[number] = xxh3_128_digest(out[position : position + size])
+                with array.read_temporary(at, size) as unencoded:
+                    self._unencoded_hashes[block] = xxh3_128_digest(unencoded)
+                    size = self._lengths[block] = codec.encode(unencoded, out[position:])
+                self._hashes[block] = xxh3_128_digest(out[position : position + size])
             position += size
-        progress.advance(batch.size)
         return position
 
+    def _hash_in_place(self, batch: Batch, data: memoryview) -> None:
+        position = batch.offset
+        for block, (_, _, size) in enumerate(batch.blocks, batch.first_block):
+            self._hashes[block] = xxh3_128_digest(data[position : (position := position + size)])
+
     def write_header_last(self, writer: Writer) -> str:
-        """One pass over the arrays, for a place with random writes."""
-        writer.expect(self._max_size, exact=not self._codecs)
-        turns = threads.Turns()
-        end = self._header_size
+        """For a place with random writes."""
+        batches, turns, end = self._layout.batches, threads.Turns(), self._header_size
+        writer.expect(self._max_size, exact=not self._layout.codecs)
 
-        def write_unencoded(batch: _Batch) -> None:
+        def write_staged(first: int) -> None:
+            assert self._image is not None
+            for batch in batches[first : first + _BATCHES_AT_ONCE]:
+                self._hash_in_place(batch, self._image)
+            data = self._image[batches[first].offset : batch.offset + batch.size]
+            writer.write_at(self._header_size + batches[first].offset, data)
+            progress.advance(len(data))
+
+        def write_unencoded(batch: Batch) -> None:
             with writer.range_at(self._header_size + batch.offset, batch.size) as out:
-                self._fill(batch, out)
+                progress.advance(self._fill(batch, out))
 
-        def write_encoded(batch: _Batch) -> None:
+        def write_encoded(batch: Batch) -> None:
             """Its offset is known only once every earlier batch has been encoded."""
             nonlocal end
             with buffers.scratch(batch.capacity) as buffer:
                 with turns.of(batch.number) as wait_for_turn:
                     size = self._fill(batch, buffer)
+                    progress.advance(batch.size)
                     wait_for_turn()
                     offset, end = end, end + size
-                with writer.range_at(offset, size) as out:
-                    copying.copy(out, buffer[:size])
+                writer.write_at(offset, buffer[:size])
 
-        threads.for_each(self._batches, write_encoded if self._codecs else write_unencoded, self._threads)
+        if self._image is not None:
+            threads.for_each(range(0, len(batches), _BATCHES_AT_ONCE), write_staged, self._threads)
+        else:
+            threads.for_each(batches, write_encoded if self._layout.codecs else write_unencoded, self._threads)
         header, checksum = self._final_header()
-        for at in range(0, len(header), BLOCK):
-            with writer.range_at(at, min(BLOCK, len(header) - at)) as out:
-                out[:] = header[at : at + BLOCK]
+        writer.write_at(0, header)
         return checksum
 
-    def write_front_to_back(self, writer: Writer) -> str:
-        """Two passes: the header comes first and holds the hashes, so the first pass only computes those."""
-        writer.expect(self._max_size, exact=not self._codecs)
-        turns = threads.Turns()
+    def write_front_to_back(self, writer: Writer, *, spools: bool) -> str:
+        """The header comes first and holds the hashes, so the data waits: in the staging buffer, or in a spool.
 
-        def hash_batch(batch: _Batch) -> None:
-            with buffers.scratch(batch.capacity) as buffer:
-                self._fill(batch, buffer)
+        What is in neither is made a second time, and must then hash as it did.
+        """
+        batches, turns = self._layout.batches, threads.Turns()
+        writer.expect(self._max_size, exact=not self._layout.codecs)
 
-        def write_batch(batch: _Batch) -> None:
+        def make(batch: Batch) -> None:
+            if self._image is not None:
+                self._hash_in_place(batch, self._image)
+            else:
+                with buffers.scratch(batch.capacity) as buffer:
+                    spool.keep(batch.number, buffer[: self._fill(batch, buffer)])
+            progress.advance(0)
+
+        def send(batch: Batch) -> None:
             with turns.of(batch.number) as wait_for_turn, buffers.scratch(batch.capacity) as buffer:
-                size = self._fill(batch, buffer)
-                for number, (array, _, _) in enumerate(batch.blocks, batch.first_block):
-                    if self._hashes[number] != hashes_in_header[number]:
-                        raise CheckpointError(
-                            f"{self._where}: {printable(self._names[array])} changed while it was being saved. "
-                            "Keep other threads off the state during a save, or pass background=True."
-                        )
+                if self._image is not None:
+                    data = self._image[batch.offset : batch.offset + batch.size]
+                else:
+                    data = buffer[: spool.read(batch.number, buffer) or self._fill_again(batch, buffer)]
                 wait_for_turn()
-                writer.stream.write(buffer[:size])
+                writer.stream.write(data)
+                progress.advance(batch.size)
 
-        with progress.watching(lambda _: None):
-            threads.for_each(self._batches, hash_batch, self._threads)
-        hashes_in_header = list(self._hashes)
-        header, checksum = self._final_header()
-        for at in range(0, len(header), BLOCK):
-            writer.stream.write(header[at : at + BLOCK])
-        threads.for_each(self._batches, write_batch, self._threads)
+        with spool_for(sum(self._lengths) if spools and self._image is None else 0) as spool:
+            threads.for_each(batches, make, self._threads)
+            header, checksum = self._final_header()
+            for at in range(0, len(header), BLOCK):
+                writer.stream.write(header[at : at + BLOCK])
+            threads.for_each(batches, send, self._threads if self._image is None else 1)
         return checksum
+
+    def _fill_again(self, batch: Batch, out: memoryview) -> int:
+        in_header = self._hashes[batch.first_block : batch.first_block + len(batch.blocks)]
+        size = self._fill(batch, out)
+        for block, ((number, _, _), earlier) in enumerate(zip(batch.blocks, in_header, strict=True), batch.first_block):
+            if self._hashes[block] != earlier:
+                raise CheckpointError(
+                    f"{self._where}: {printable(self._layout.name_of(number))} changed while it was being saved. "
+                    "Keep other threads off the state during a save, or pass background=True."
+                )
+        return size

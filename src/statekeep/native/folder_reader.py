@@ -92,6 +92,9 @@ class DataFiles:
             return self._headers[number], reader
 
     def _open(self, number: int) -> Reader:
+        for folder in self._folder.nearer_copies:
+            with contextlib.suppress(OSError):
+                return (folder / self.paths[number].name).open()
         try:
             return self.paths[number].open()
         except FileNotFoundError:

@@ -1,5 +1,6 @@
 """Write one process's data files for a folder checkpoint. `commit.py` then makes them the checkpoint."""
 
+import collections
 import contextlib
 import dataclasses
 import re
@@ -57,6 +58,27 @@ def _is_file_name(key: object) -> bool:
     return type(key) is str and bool(re.fullmatch(r"[A-Za-z]\w{0,40}", key, re.ASCII)) and key != _UNCHANGED
 
 
+def group_into_files(
+    parts: Sequence[Mapping[str, Array]], branches: list[str], stems: Mapping[str, str] | None = None
+) -> dict[tuple[str, int], dict[str, Array]]:
+    """Each file's arrays, by its name's stem and its part. Each of `branches` gets a file, and the rest share one.
+
+    `parts` has the first box of each array, then the second of those with several, and so on. A file holds a name
+    once, so each further part gets a file too. `stems` sends arrays elsewhere, by name.
+    """
+    groups: dict[str, dict[str, Array]] = collections.defaultdict(dict)
+    for name, array in parts[0].items():
+        top = name.partition("/")[0]
+        groups[stems[name] if stems and name in stems else top if top in branches else "state"][name] = array
+    further = {(f"_box{at}", at): dict(group) for at, group in enumerate(parts) if at and group}
+    return {(stem, 0): group for stem, group in groups.items()} | further
+
+
+def writer_of(file: str) -> int:
+    """The rank that wrote the data file of this name."""
+    return int(file.rpartition("-")[0].partition("-rank")[2] or 0)
+
+
 class DataFileWriter:
     def __init__(self, dest: Destination, save: str, rank: int | None) -> None:
         self._dest = dest
@@ -72,23 +94,12 @@ class DataFileWriter:
     def write(
         self, parts: Sequence[Mapping[str, Array]], branches: list[str], link_from: LinkSource | None
     ) -> list[WrittenFile]:
-        """Each of `branches` gets a file, unchanged arrays get another, and the rest share one.
-
-        `parts` has the first box of each array, then the second of those with several, and so on. A file holds a name
-        once, so each further part gets a file too.
-        """
-        arrays = parts[0]
-        written, unchanged = self._link(arrays, link_from) if link_from else ([], set())
+        """As `group_into_files` has them, except that unchanged arrays get a file of their own."""
+        written, unchanged = self._link(parts[0], link_from) if link_from else ([], set())
         linked = {name for file in written for name in file.names}
-        groups: dict[str, dict[str, Array]] = {}
-        for name, array in arrays.items():
-            if name not in linked:
-                top = name.partition("/")[0]
-                stem = top if top in branches else "state"
-                stem = f"{_UNCHANGED}{len(written)}" if name in unchanged else stem
-                groups.setdefault(stem, {})[name] = array
-        written += [self._write_file(stem, group, 0) for stem, group in groups.items()]
-        return written + [self._write_file(f"_box{at}", group, at) for at, group in enumerate(parts) if at and group]
+        rest = {name: array for name, array in parts[0].items() if name not in linked} if linked else parts[0]
+        files = group_into_files([rest, *parts[1:]], branches, dict.fromkeys(unchanged, f"{_UNCHANGED}{len(written)}"))
+        return written + [self._write_file(stem, arrays, part) for (stem, part), arrays in files.items()]
 
     def _write_file(self, stem: str, arrays: Mapping[str, Array], part: int) -> WrittenFile:
         path = self._new_path(stem)

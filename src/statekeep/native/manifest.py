@@ -164,14 +164,19 @@ def record_of(array: Array, name: str) -> ArrayRecord:
     return ArrayRecord(name, dtypes.name_of(array.dtype), array.shape, array.kind)
 
 
-def describe(snapshot: Snapshot, names: dict[Array, str] | None = None) -> tuple[dict[str, Any], dict[Array, str]]:
-    """The fields of `Manifest` for a snapshot, and its arrays with their names, in the table's order."""
+def describe(
+    snapshot: Snapshot, names: dict[Array, str] | None = None, records: msgspec.Raw | None = None
+) -> tuple[dict[str, Any], dict[Array, str]]:
+    """The fields of `Manifest` for a snapshot, and its arrays with their names, in the table's order.
+
+    `records` is that table, if it has been encoded already.
+    """
     names = trees.arrays(snapshot.tree) if names is None else names
     number = {array: position for position, array in enumerate(names)}.__getitem__
     fields = {
         "version": VERSION,
         "tree": tree_json.encode(snapshot.tree, number),
-        "arrays": [record_of(array, name) for array, name in names.items()],
+        "arrays": [record_of(array, name) for array, name in names.items()] if records is None else records,
         "excluded": snapshot.excluded,
     }
     if snapshot.metadata:

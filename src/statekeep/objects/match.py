@@ -72,6 +72,7 @@ def _match_as_named(
     if leeway.keeps_ties:
         arrays.share_with_new_entries()
     findings = ledger.close()
+    del ledger.visit  # It makes a cycle, which would leave the whole match to the cycle collector.
     excuse_running_values(findings, snapshot, walk.running_names)
     return Match(
         target, snapshot, copy, findings, ledger.reads, update, walk.meta_checks, Undo() if copy else ledger.undo

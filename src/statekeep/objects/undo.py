@@ -6,12 +6,12 @@ Such models are loaded before any other object is, so only they and the arrays t
 import functools
 import sys
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from typing import cast
 
 from statekeep.adapters.base import Backup
 from statekeep.objects.updates import Update
-from statekeep.snapshot.arrays import LivePiece
+from statekeep.snapshot import transfer
+from statekeep.snapshot.arrays import Array, LivePiece
 from statekeep.snapshot.boxes import Box
 
 MOST_TO_BACK_UP = 1 << 30
@@ -64,6 +64,6 @@ def _nbytes(piece: LivePiece) -> int:
 
 
 def _back_up(piece: LivePiece) -> Callable[[], None]:
-    whole, values = Box.whole(piece.shape), np.empty(piece.shape, piece.dtype)
-    piece.get(whole.index_in(whole), values)
-    return lambda: piece.put(whole.index_in(whole), values)
+    (array,) = Array(piece.dtype, piece.shape, (piece,)).pieces_as_arrays()
+    earlier, target = Array.of(array.numpy()), cast("LivePiece", array.pieces[0])
+    return lambda: transfer.fill([(earlier, target)])

@@ -17,6 +17,7 @@ from statekeep.run.journal import Ending, Event, Kind, Site
 from statekeep.run.loops import Loops
 from statekeep.run.measurements import Measurer
 from statekeep.run.observer import Moment, Observer, RunView
+from statekeep.run.pace import Pace
 from statekeep.run.record import Resumed
 from statekeep.run.replay.replay import Phase, Replay, Tools
 from statekeep.run.replay.route import Call, StepRead
@@ -70,7 +71,8 @@ class EnteredRun:
         self._saver = saver = StepSaver(checkpointer, self._measurer, resumed)
         tools = Tools(group, checkpointer.restorer, values, switches, gradients, schedule)
         self._replay = Replay(tools, resumed)
-        self._save_points = SavePoints(checkpointer, schedule, gradients, saver, self.signals, observer, resumed)
+        pace = Pace(checkpointer, settings)
+        self._save_points = SavePoints(checkpointer, schedule, pace, gradients, saver, self.signals, observer, resumed)
         passes = Passes(group, parts, values, record, strict=settings.strict)
         self.loops = Loops(tools, self._replay, passes, self._save_points, resumed)
         resources.callback(self.loops.close)
@@ -78,9 +80,8 @@ class EnteredRun:
         """How many loops had begun, the frame's `id` and the line, when a replay last read `run.step`."""
         self._interrupted_in: int | None = None
         """How many loops had begun when a save was refused, since an exception had left a step half done."""
-        observer.note_entered(
-            RunView(group, resumed.progress.step if resumed else None, checkpointer.fingerprints, checkpointer.wait)
-        )
+        step = resumed.progress.step if resumed else None
+        observer.note_entered(RunView(group, step, checkpointer.fingerprints, checkpointer.wait_until_durable))
 
     def read_step(self, caller: FrameType) -> int:
         if self._replay.phase is not Phase.LIVE:

@@ -52,10 +52,6 @@ class Candidates(msgspec.Struct):
     """The folders to try to resume from, in order. None means a fresh start."""
     records: list[StepRecord]
 
-    @property
-    def knows_nan_at_start(self) -> bool:
-        return bool(self.records) and self.records[0].nan_at_start is not None
-
 
 class Labels(NamedTuple):
     """What a step's record says besides its counters."""
@@ -83,8 +79,10 @@ class History:
         self._at_start = steps.Scan()
         self._steps: list[StoredStep] = []
         """The run's own steps, oldest first. It changes no others."""
+        self.undrained: list[StoredStep] = []
+        """The run's steps that only its local tier has so far."""
         self._run_id = os.urandom(8).hex()
-        self._serial = 0
+        self._serial = self._last_noted_serial = 0
         self._highest = -1
         self._has_warned_of: set[str] = set()
 
@@ -102,14 +100,18 @@ class History:
 
     # Resuming.
 
-    def candidates(self, resume: str | int | bool) -> Candidates:
+    def scan(self) -> steps.Scan:
         found = self._at_start = steps.scan(self.folder, self._template)
         self._clean_up_unfinished()
         for place, error in found.unreadable:
             log.warning("statekeep: passing over %s: %s", printable(place), error.strerror)
         every = found.steps + found.duplicates + found.given_up
         self._serial = max((step.record.serial for step in every), default=0)
-        order = self._order(resume)
+        return found
+
+    def candidates(self, resume: str | int | bool) -> Candidates:
+        """After `scan`."""
+        found, order = self._at_start, self._order(resume)
         if not order and not found.is_empty:
             self.raise_none_loads({})
         if order and resume == "latest":
@@ -158,12 +160,15 @@ class History:
         `with_nan` is given if the step has only now been searched for NaN.
         """
         found = self._at_start
-        resumed = next(step for step in found.steps + found.duplicates if step.place.name == name)
+        resumed = next(step for step in (*self.undrained, *found.steps, *found.duplicates) if step.place.name == name)
+        self._serial = max([self._serial, *(step.record.serial for step in self.undrained)])
         for place, error in found.damaged:
             log.warning("statekeep: passing over %s: %s", printable(place), error)
         for place in found.without_manifest:
             log.warning("statekeep: passing over %s: it has data files and no manifest.json", printable(place))
-        reasons = failures | {place.name: str(error) for place, error in found.damaged}
+        in_folder = {step.place.name for step in found.steps + found.duplicates}
+        reasons = {name: reason for name, reason in failures.items() if name in in_folder}
+        reasons |= {place.name: str(error) for place, error in found.damaged}
         later = [step for step in found.steps + found.duplicates if step.number > resumed.number and not step.is_users]
         for step in sorted(later, key=lambda step: -step.number):
             reasons.setdefault(step.place.name, f"{steps.WENT_BACK} {resumed.number}.")
@@ -197,16 +202,28 @@ class History:
     def _is_own(self, step: StoredStep) -> bool:
         return not step.is_users and step.record.run_id in (None, self._run_id)
 
+    def in_both_tiers(self, in_folder: list[StoredStep] | None = None) -> list[StoredStep]:
+        """The last save of each step, oldest first."""
+        undrained = self.undrained  # This is read first, since a drain moves steps from it to the other list.
+        every = [*(self._steps if in_folder is None else in_folder), *undrained]
+        return list({s.number: s for s in sorted(every, key=lambda s: (s.number, s.record.serial))}.values())
+
     def metrics_of(self, number: int) -> dict[str, float]:
-        return next((step.metrics for step in self._steps if step.number == number), {})
+        return next((step.metrics for step in self.in_both_tiers() if step.number == number), {})
 
     def newest_without_nan(self) -> int | None:
-        return next((step.number for step in reversed(self._steps) if step.record.has_nan is False), None)
+        return next((step.number for step in reversed(self.in_both_tiers()) if step.record.has_nan is False), None)
 
     # Saving.
 
     def next_save(self, number: int, epoch: int, labels: Labels) -> NextSave:
         self.check_lock()
+        record = self.next_record(number, epoch, labels)
+        name = record.folder = self.name_for(record)
+        return NextSave(name, record, (self._steps[-1].place.name, self._steps[-1].number) if self._steps else None)
+
+    def next_record(self, number: int, epoch: int, labels: Labels) -> StepRecord:
+        """It has no `folder` yet. This does not touch the folder."""
         if number < self._highest:
             self._warn_once(
                 "order",
@@ -214,13 +231,9 @@ class History:
                 "counts by number, so this step is safe only until the next is saved. Keep counting up, or use a new "
                 "folder for a new phase.",
             )
-        earlier_save = next((step for step in self._steps if step.number == number), None)
-        name = self._name_for(number, epoch, earlier_save)
         home = steps.home_of(self.folder)
-        record = StepRecord(
-            number, epoch, 0, folder=name, run_id=self._run_id, home=home, nan_at_start=self.nan_at_start
-        )
-        earlier = earlier_save.metrics if earlier_save else {}
+        record = StepRecord(number, epoch, 0, run_id=self._run_id, home=home, nan_at_start=self.nan_at_start)
+        earlier = self.metrics_of(number)
         if stale := [key for key in earlier if labels.has_other_weights and key not in labels.metrics]:
             dropped = printable(", ".join(stale))
             log.warning("statekeep: step %d is saved again with other weights, so it loses %s", number, dropped)
@@ -228,11 +241,12 @@ class History:
             record, {key: earlier[key] for key in earlier if key not in stale} | dict(labels.metrics)
         )
         record.finished = labels.is_finished
-        return NextSave(name, record, (self._steps[-1].place.name, self._steps[-1].number) if self._steps else None)
+        return record
 
-    def _name_for(self, number: int, epoch: int, earlier_save: StoredStep | None) -> str:
+    def name_for(self, record: StepRecord) -> str:
         """The template's name, or that with the step's number added. A step that is saved again may reuse its own."""
-        base = self._template.format(step=number, epoch=epoch)
+        number, base = record.step, self._template.format(step=record.step, epoch=record.epoch)
+        earlier_save = next((step for step in self._steps if step.number == number), None)
         own_name = earlier_save.place.name if earlier_save and _is_unchanged(earlier_save) else ""
         if own_name.startswith(f"{base}-{number}"):
             return own_name
@@ -267,18 +281,28 @@ class History:
     def _own_step(self, number: int) -> StoredStep | None:
         return next((step for step in self._steps if step.number == number and _is_unchanged(step)), None)
 
+    def changed(self, record: StepRecord, metrics: dict[str, float], **fields: Any) -> StepRecord:
+        """A later version of a step's record."""
+        return self._with_metrics(msgspec.structs.replace(record, **fields), metrics)
+
     def _change_record(self, step: StoredStep, metrics: dict[str, float], **fields: Any) -> None:
         contents = folders.read_manifest(step.place, FolderManifest)
-        record = contents.run = self._with_metrics(msgspec.structs.replace(step.record, **fields), metrics)
+        record = contents.run = self.changed(step.record, metrics, **fields)
         manifest = folders.encode(contents, step.place)
         (step.place / folders.MANIFEST).compare_and_swap(lambda _: manifest, guard=self.check_lock)
         self.note_saved(StoredStep(step.place, record, step.save))
 
+    def note_committed(self, record: StepRecord) -> None:
+        """In either tier. A step is drained after later ones have been committed."""
+        if record.serial > self._last_noted_serial:
+            self._last_noted_serial, self.nan_at_start = record.serial, record.nan_at_start
+            self._highest = max(self._highest, record.step)
+
     def note_saved(self, new: StoredStep) -> None:
-        """Now that a step is durable, remove any earlier save of it, and prune."""
+        """Now that a step is durable in the folder, remove any earlier save of it, and prune."""
         replaced = [step for step in self._steps if step.number == new.number]
         self._steps = sorted([new, *(step for step in self._steps if step not in replaced)], key=lambda s: s.number)
-        self._highest, self.nan_at_start = max(self._highest, new.number), new.record.nan_at_start
+        self.note_committed(new.record)
         for step in replaced:
             if step.place.name != new.place.name:
                 self._remove(step)
@@ -305,7 +329,7 @@ class History:
             if step.metrics:
                 self.warn_if_metric_is_unreported()
             if self._remove(step):
-                self._steps.remove(step)
+                self._steps = [other for other in self._steps if other is not step]
                 removed.append(step)
                 log.info("statekeep: pruned step %d in %s", step.number, printable(step.place))
         return removed
@@ -331,7 +355,7 @@ class History:
 
     def warn_if_metric_is_unreported(self) -> None:
         metric = self._keep.metric
-        reported = sorted({key for step in self._steps for key in step.metrics})
+        reported = sorted({key for step in self.in_both_tiers() for key in step.metrics})
         if metric and self._steps and metric not in reported:
             self._warn_once(
                 "metric",

@@ -81,6 +81,7 @@ class Probe(Observer):
             settings,
             folder=LocalPath(os.path.join(self._orders.runs, self._key)),
             every=settings.every if isinstance(settings.every, int) else None,
+            local=None,
             keep=_bounded(settings.keep),
             resume="latest",
             on_save=None,

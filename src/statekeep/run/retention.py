@@ -75,3 +75,11 @@ def to_prune(keep: Keep, steps: Sequence[StoredStep]) -> list[StoredStep]:
         return []
     kept = kept_by_comparison(keep, steps)
     return [step for step in steps if step not in kept and not (keep.every and step.number % keep.every == 0)]
+
+
+def never_skipped(keep: Keep, steps: Sequence[StoredStep]) -> set[StoredStep]:
+    """The steps that a drain must not pass over: all that survive for anything but being among the last few."""
+    keeps_all = keep.last is None and keep.best is None and keep.every is None
+    best = 1 if keeps_all and keep.metric else keep.best  # So that `run.best` is right.
+    milestones = {step for step in steps if keep.every and step.number % keep.every == 0}
+    return milestones | kept_by_comparison(dataclasses.replace(keep, last=1, best=best), steps)

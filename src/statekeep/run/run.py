@@ -1,6 +1,7 @@
 """`Run`: the public face of a checkpointer and the loops above it."""
 
 import contextlib
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,6 +26,7 @@ from statekeep.run.step import Step, public_step
 from statekeep.snapshot.renaming import Rename, renamer
 from statekeep.snapshot.selection import NameFilter, Patterns
 from statekeep.storage.base import as_path
+from statekeep.storage.local.path import LocalPath
 from statekeep.storage.locating import Location, locate
 
 T = TypeVar("T")
@@ -34,12 +36,13 @@ class Run:
     """A training run whose checkpoints are steps in a folder. Started again after a kill, it goes on exactly.
 
     Constructing one touches nothing. Entering it locks the folder and resumes, if there is a step to resume from.
-    Leaving it waits for the last write, and raises that write's error.
+    Leaving it waits until the last step is in the folder, and raises any error of that.
 
     Args:
         folder: A path or a URL, which holds this run's steps and no other's.
         state: A dict of all that training changes, or a model. It is filled in place on resuming.
-        every: How often to save, as a number of steps or a `timedelta`. By default only when asked, and at the end.
+        every: How often to save: a number of steps, a `timedelta`, or `"auto"` for as often as costs training under 1%.
+            By default only when asked, and at the end.
         keep: Which steps survive. By default all do.
         resume: The step to resume from: `"latest"`, `"best"` or a number. False refuses a folder that has steps.
         name: The name of a step's folder. It may use `{step}`, and `{epoch}` for the epochs finished.
@@ -55,12 +58,14 @@ class Run:
         timeout: How long to wait for the other ranks. The default is 600 seconds.
         on_nan: What to do when a saved array holds a NaN and began with none: `"warn"` once, `"raise"` a
             `CheckpointError`, or `"ignore"`. The first two also mark the step, and keep the newest step without NaN.
-        on_save: Called with each `Step` once it is durable, on rank 0 and in the training thread.
+        on_save: Called with each `Step` once it is durable in `folder`, on rank 0 and in the training thread.
         strict: Whether a step must fit `state` whole. If not, a resume restores what fits, and logs the rest.
         rename: As for `restore`. It applies only to a step that does not fit as it is.
         start_from: A step of another run, or that run's folder. If `folder` has no steps, the run is a fork of it.
         metadata: Plain values, such as a config, that each step records. A resume logs those that differ.
         time_limit: This long after entering, act as `stop` does.
+        local: A folder on a fast disk of each machine. Steps are committed there, and copied to `folder` while training
+            goes on. `{rank}` in it gives each rank its own.
 
     Raises:
         ValueError: An argument is not valid.
@@ -85,7 +90,7 @@ class Run:
         folder: Location,
         state: object = None,
         *,
-        every: int | timedelta | None = None,
+        every: int | timedelta | Literal["auto"] | None = None,
         keep: Keep | None = None,
         resume: Literal["latest", "best"] | int | bool = "latest",
         name: str = "step_{step:08d}",
@@ -104,6 +109,7 @@ class Run:
         start_from: Location | None = None,
         metadata: Mapping[str, Any] | None = None,
         time_limit: timedelta | None = None,
+        local: str | os.PathLike[str] | None = None,
     ) -> None:
         check_interval(every)
         check_time_limit(time_limit)
@@ -136,6 +142,7 @@ class Run:
             start_from=None if start_from is None else as_path(locate(start_from), "start_from"),
             metadata=options.copied_metadata(metadata),
             time_limit=time_limit,
+            local=None if local is None else _local_folder(local),
         )
         self._observer = observer_for_this_process(has_state=state is not None)
         self._settings = self._observer.adjust(settings)
@@ -328,7 +335,7 @@ class Run:
         self._entered().schedule.request_finish()
 
     def wait(self) -> None:
-        """Wait until the last save is durable.
+        """Wait until the last save is durable in the run's own folder.
 
         Raises:
             OSError: The write failed.
@@ -342,7 +349,7 @@ class Run:
             ```
         """
         if self._last_entered is not None:
-            self._last_entered.checkpointer.wait()
+            self._last_entered.checkpointer.wait_until_durable()
 
     def follow(self, timeout: float | timedelta | None = None) -> Iterator[Step]:
         """Yield the folder's steps, and then each new one as it is saved. Each number comes once.
@@ -370,7 +377,7 @@ class Run:
 
     def _stored_steps(self) -> list[StoredStep]:
         if self._last_entered is not None:
-            self._last_entered.checkpointer.wait_without_raising()
+            self._last_entered.checkpointer.wait_for_all_without_raising()
         return stored_steps.scan(self._observer.folder_to_read(self._settings.folder), self._settings.name).steps
 
     @property
@@ -388,3 +395,9 @@ class Run:
         """The best step by `keep`'s metric, or else by the one that the steps record. None if no step has it."""
         ranked = stored_steps.ranked(self._stored_steps(), self._settings.keep.metric, self._settings.keep.mode)
         return public_step(ranked[0]) if ranked else None
+
+
+def _local_folder(local: str | os.PathLike[str]) -> str:
+    if not isinstance(place := locate(local), LocalPath):
+        raise ValueError(f"local must be the path of a folder on each machine's own disk, not {place}.")
+    return place.real_path

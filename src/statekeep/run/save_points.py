@@ -6,6 +6,7 @@ from typing import NamedTuple
 from statekeep.adapters.gradients import Gradients
 from statekeep.errors import warn
 from statekeep.run.observer import Moment, Observer
+from statekeep.run.pace import Pace
 from statekeep.run.record import Progress, RankRecord, Resumed
 from statekeep.run.schedule import Schedule
 from statekeep.run.signals.catching import StopSignals
@@ -34,6 +35,7 @@ class SavePoints:
         self,
         checkpointer: StepCheckpointer,
         schedule: Schedule,
+        pace: Pace,
         gradients: Gradients,
         saver: StepSaver,
         signals: StopSignals,
@@ -42,6 +44,7 @@ class SavePoints:
     ) -> None:
         self._checkpointer, self._group, self._saver = checkpointer, checkpointer.group, saver
         self._schedule, self._gradients, self._signals, self._observer = schedule, gradients, signals, observer
+        self._pace = pace
         self.is_finished = resumed is not None and resumed.step.record.finished
         self._postponed = 0
         """At how many save points a save that is due has waited for pending gradients."""
@@ -54,29 +57,30 @@ class SavePoints:
         schedule = self._schedule
         self._gradients.end_item()
         is_wanted = self._observer.before_save_point(progress, moment)
-        is_due, is_needed, finishes, status, has_failed = self._group.maximum(
+        is_due, is_early, is_needed, finishes, status, has_failed = self._group.maximum(
             is_wanted or schedule.is_due(),
+            not (schedule.has_unsaved_steps and self._pace.can_afford_a_save()),
             must_save or bool(schedule.wishes.metrics),  # The next update would change the weights.
             schedule.wishes.finish,
             self._exit_status(schedule.must_stop()),
             self._checkpointer.has_failed(),
         )
         if has_failed:
-            self._checkpointer.wait()
+            self._checkpointer.wait_until_durable()
         self._checkpointer.announce()
         self.is_finished |= bool(finishes)
         reason = Reason.METRICS
         if self.is_finished or (must_save and moment not in (Moment.HAND_SAVE, Moment.LOOP_START)):
             reason = Reason.END
-        elif must_save or is_wanted or schedule.is_time_to_save() or schedule.wishes.save_itself:
+        elif must_save or is_wanted or not is_early or schedule.is_time_to_save() or schedule.wishes.save_itself:
             reason = Reason.DUE
         must_save = bool(is_needed or self.is_finished)
-        saves = bool(is_due or status or must_save) and self._gradients_allow_saving(must_save)
+        saves = bool(is_due or not is_early or status or must_save) and self._gradients_allow_saving(must_save)
         if saves:
             self._signals.ranks_may_leave |= bool(status)
             self._save(progress, rank_record, reason)
             if status and not (self.is_finished and status == STOPPED):
-                self._checkpointer.wait()
+                self._checkpointer.wait_until_durable()
                 self._signals.note_saved()
                 self.has_exited = True
                 raise SystemExit(status)
@@ -97,7 +101,8 @@ class SavePoints:
         self._save(progress, rank_record, Reason.DUE)
 
     def _save(self, progress: Progress, rank_record: Callable[[], RankRecord], reason: Reason) -> None:
-        self._saver.save(progress, rank_record, self._schedule.wishes, is_finished=self.is_finished, reason=reason)
+        with self._pace.saving():
+            self._saver.save(progress, rank_record, self._schedule.wishes, is_finished=self.is_finished, reason=reason)
         self._schedule.note_saved()
         self._postponed = 0
 

@@ -4,15 +4,17 @@ import dataclasses
 import time
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from statekeep.run.measurements import Measurement
+
+Interval: TypeAlias = int | timedelta | Literal["auto"] | None
 
 
 def check_interval(every: object) -> None:
     is_valid = every > timedelta(0) if isinstance(every, timedelta) else type(every) is int and every > 0
-    if every is not None and not is_valid:
-        raise ValueError(f"every must be a positive number of steps or a timedelta, not {every!r}.")
+    if every is not None and not is_valid and every != "auto":
+        raise ValueError(f'every must be a positive number of steps, a timedelta or "auto", not {every!r}.')
 
 
 def check_time_limit(limit: object) -> None:
@@ -45,10 +47,11 @@ class Wishes:
 
 
 class Schedule:
-    def __init__(self, every: int | timedelta | None, time_limit: timedelta | None, entered: float) -> None:
+    def __init__(self, every: Interval, time_limit: timedelta | None, entered: float) -> None:
         self._every = every
         self._deadline = None if time_limit is None else entered + time_limit.total_seconds()
         self._passed_multiple = self._has_made_progress = False
+        self.has_unsaved_steps = False
         self._last_save = time.monotonic()
         self.wishes = self._held = Wishes()
         self.requests = 0
@@ -87,11 +90,12 @@ class Schedule:
 
     def note_step(self, step: int) -> None:
         self._passed_multiple |= isinstance(self._every, int) and step % self._every == 0
-        self._has_made_progress = True
+        self._has_made_progress = self.has_unsaved_steps = True
 
     def note_saved(self) -> None:
         self.wishes = self._held = Wishes()
-        self._passed_multiple, self._last_save = False, time.monotonic()
+        self._passed_multiple = self.has_unsaved_steps = False
+        self._last_save = time.monotonic()
 
     def note_own_step(self) -> None:
         self._has_made_progress = True

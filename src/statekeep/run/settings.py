@@ -7,6 +7,7 @@ from typing import Any
 
 from statekeep.run.nan_alarm import OnNan
 from statekeep.run.retention import Keep
+from statekeep.run.schedule import Interval
 from statekeep.run.step import Step
 from statekeep.snapshot.renaming import Rename
 from statekeep.snapshot.selection import NameFilter
@@ -20,7 +21,9 @@ class Settings:
     folder: Path
     signals: tuple[int, ...]
     resume: str | int | bool
-    every: int | timedelta | None = None
+    every: Interval = None
+    local: str | None = None
+    """An absolute path, which may hold `{rank}`."""
     keep: Keep = dataclasses.field(default_factory=Keep)
     name: str = ""
     background: bool = True

@@ -1,54 +1,49 @@
 """The checkpointer for a folder of numbered steps, on every rank together."""
 
+import collections
 import contextlib
 import copy
-import errno
 import functools
 import time
-import warnings
 from collections.abc import Callable
 
 from statekeep.adapters import table as adapters
 from statekeep.adapters.registered import PerRank
 from statekeep.api import options
-from statekeep.api.background import Write, free_spare_buffers, queue_for
+from statekeep.api.background import Write, finished, free_spare_buffers, queue_for
 from statekeep.api.save import FolderSaved, save_folder
 from statekeep.distributed import save as joint
 from statekeep.distributed import shared_folder
 from statekeep.distributed.group import Group
 from statekeep.distributed.save import JointSave
 from statekeep.errors import (
-    CheckpointError,
-    CheckpointWarning,
-    CorruptCheckpointError,
-    UnsupportedValueError,
     printable,
 )
-from statekeep.native import steps
 from statekeep.native.destination import Destination
 from statekeep.native.folder_writer import LinkSource
-from statekeep.native.manifest import StepRecord
 from statekeep.native.steps import LATER_KEY, RUN_KEY, StoredStep
 from statekeep.objects.capture import Walked, capture, to_snapshot
 from statekeep.objects.roles import describer
 from statekeep.run.checkpointer import Checkpointer
 from statekeep.run.earlier_weights import Changes, EarlierWeights, agree_on_changes, showing
-from statekeep.run.history import LOCK, Candidates, History, Labels, NextSave, log
+from statekeep.run.history import LOCK, History, Labels, NextSave, log
 from statekeep.run.nan_alarm import NanAlarm
 from statekeep.run.record import Notes, Progress, RankRecord, Resumed
 from statekeep.run.restorer import Restorer, is_made_by, warn_of_lost_objects
+from statekeep.run.resumer import Resumer
 from statekeep.run.settings import Settings
 from statekeep.run.state.fingerprints import fingerprints_of
 from statekeep.run.state.weights_copy import WeightsCopy
 from statekeep.run.step import public_step
+from statekeep.run.tier.drain import Listeners, queue_for_drains_to
+from statekeep.run.tier.tier import LocalTier
 from statekeep.runtime import threads
+from statekeep.runtime.cpu_time import CpuMeter
 from statekeep.runtime.progress import awaited
-from statekeep.snapshot import tree as trees
-from statekeep.snapshot.arrays import Array
-from statekeep.snapshot.nan import names_with_nan
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import Branch, Snapshot
-from statekeep.storage.base import Path
+from statekeep.storage.base import Path, no_guard
+from statekeep.storage.local.path import LocalPath
 
 
 class StepCheckpointer(Checkpointer):
@@ -64,55 +59,56 @@ class StepCheckpointer(Checkpointer):
         with group.together("check the state"):
             self.restorer = Restorer(state, group, settings)
         self._nan_alarm = NanAlarm(settings.on_nan, is_leader=group.rank == 0)
-        self._unannounced: StoredStep | None = None
+        self._tier: LocalTier | None = None
+        self._unannounced: collections.deque[StoredStep] = collections.deque()
+        self.background_cpu = CpuMeter()
+        """Of its writes and drains."""
+        self.seconds_waited = 0.0
         self._known_arrays: set[str] = set()
         """The names of the arrays that this rank has had so far."""
         self._lost_objects: set[str] = set()
 
     def open(self, resume: str | int | bool, resources: contextlib.ExitStack) -> Resumed | None:
         """Lock the folder, and resume if there is a step. Closing `resources` waits for the last write and unlocks."""
-        history, group, source = self._history, self.group, self._settings.start_from
+        history, group, settings = self._history, self.group, self._settings
         queue_for(history.folder).wait()  # A run that Ctrl-C ended in this process may still be writing.
+        if settings.local is not None:
+            queue_for(LocalPath(settings.local)).wait()
+        queue_for_drains_to(history.folder).wait()
         resources.callback(self._close)
         group.on_leader("lock the run's folder", history.lock)
         shared_folder.check_on_entering(group, history.folder, LOCK)
-        candidates = group.on_leader("choose a step", lambda: history.candidates(resume), Candidates)
-        if not candidates.names or (self._nan_alarm.is_on and not candidates.knows_nan_at_start):
-            self._check_first_state(will_be_restored=bool(candidates.names or source))
-        resumed = self._fork(source) if source is not None and not candidates.names else self._resume(candidates)
-        self._known_arrays.update(self.restorer.array_names)
+        if settings.local is not None:
+            self._tier = LocalTier(history, group, settings, Listeners(self.background_cpu, self._unannounced.append))
+        resumer = Resumer(history, group, self.restorer, self._nan_alarm, self._capture)
+        resumed = resumer.resume(resume, settings.start_from, self._tier)
+        self._known_arrays.update(resumer.first_arrays or (), self.restorer.array_names)
         if group.size > 1 and resumed is None:
             joint.check(group, self._capture)
         return resumed
 
     def _close(self) -> None:
         try:
-            self.wait()
+            self.wait_until_durable()
         finally:
-            if (write := self._write) is None or write.has_ended:
-                self._history.unlock()
-            else:  # Ctrl-C has cut the wait short, and the folder must stay locked while it is being written.
-                threads.uninterrupted(lambda: write.add_done_callback(lambda _: self._history.unlock()))
+            threads.uninterrupted(self._unlock_after_the_write)
             free_spare_buffers()
 
-    def _check_first_state(self, *, will_be_restored: bool) -> None:
-        """Refuse now what the first save, hours from now, would. And note which arrays hold a NaN from the start."""
-        arrays = {}
-        with self.group.together("check the state"), contextlib.ExitStack() as leniently:
-            if will_be_restored:  # It may lack values until then, as a model on the meta device does.
-                leniently.enter_context(contextlib.suppress(UnsupportedValueError))
-                leniently.enter_context(warnings.catch_warnings())
-                warnings.simplefilter("ignore", CheckpointWarning)
-            arrays = trees.arrays(self._capture().tree)
-        self._known_arrays = set(arrays.values())
-        if self._nan_alarm.is_on:
-            self._history.nan_at_start = self._names_with_nan(lambda: arrays)
+    def _unlock_after_the_write(self) -> None:
+        """If Ctrl-C has cut the wait short, the folder must stay locked while it is being written."""
 
-    def _names_with_nan(self, arrays: Callable[[], dict[Array, str]]) -> list[str]:
-        """Rank 0 gets those of every rank."""
-        with self.group.together("search the state for NaN") as exchange:
-            own = names_with_nan({name: array for array, name in arrays().items()})
-            return sorted({name for names in exchange.gather(own, list[str]) or () for name in names})
+        def after_the_drain(_: object = None) -> None:
+            if self._tier is not None and self._tier.drain.is_busy:
+                self._tier.drain.then(self._history.unlock)
+            else:
+                self._history.unlock()
+
+        (self._write or finished()).add_done_callback(after_the_drain)
+
+    @property
+    def _first_folder(self) -> Path:
+        """Where a step is written."""
+        return self._history.folder if self._tier is None else self._tier.folder
 
     def _capture(self, walked: Walked | None = None) -> Snapshot:
         snapshot = to_snapshot(walked or self.restorer.walk(), self._settings.name_filter)
@@ -146,12 +142,12 @@ class StepCheckpointer(Checkpointer):
         """`rank_record` is called along with capturing the state, so that every rank hears if it fails."""
         started = time.perf_counter()
         self.wait()
-        history, group = self._history, self.group
+        history, group, tier = self._history, self.group, self._tier
         step, epoch = (earlier.step, earlier.epoch) if earlier else (progress.step, progress.epoch)
-        target = group.on_leader("name the step", lambda: history.next_save(step, epoch, labels), NextSave)
-        place, link_from = history.folder / target.name, None
+        target = group.on_leader("name the step", lambda: (tier or history).next_save(step, epoch, labels), NextSave)
+        place, link_from = self._first_folder / target.name, None
         if self._settings.link_unchanged and target.newest:
-            link_from = LinkSource(history.folder / target.newest[0], is_same_step=target.newest[1] == step)
+            link_from = LinkSource(self._first_folder / target.newest[0], is_same_step=target.newest[1] == step)
 
         def capture_step() -> Snapshot:
             walked = self.restorer.walk()
@@ -176,10 +172,18 @@ class StepCheckpointer(Checkpointer):
             link_from,
             finds_nan=self._nan_alarm.is_on,
             known_arrays=self._known_arrays,
-            guard=history.check_lock,
+            guard=no_guard if tier else history.check_lock,
+            is_shared=tier is None,
         )
-        on_durable = functools.partial(self._note_saved, place, started)
-        save_folder(job, capture_step, background=self._background, on_start=note_write, on_durable=on_durable)
+        on_durable = functools.partial(self._note_saved, job, group.new_channel(), started)
+        save_folder(
+            job,
+            capture_step,
+            background=self._background,
+            on_start=note_write,
+            on_durable=on_durable,
+            meter=self.background_cpu,
+        )
         if not self._background:
             self.wait()
 
@@ -190,105 +194,81 @@ class StepCheckpointer(Checkpointer):
             self._lost_objects.update(lost)
             warn_of_lost_objects(lost)
 
-    def _note_saved(self, place: Path, started: float, saved: FolderSaved) -> None:
+    def _note_saved(self, job: JointSave, channel: int, started: float, saved: FolderSaved) -> None:
         """Called in the thread that wrote."""
         assert saved.outcome.step is not None
-        step = StoredStep(place, saved.outcome.step, saved.outcome.save)
+        step = StoredStep(job.folder, saved.outcome.step, saved.outcome.save)
         self._known_arrays.update(saved.names)
         if self.group.rank == 0:
             log.info(
                 "statekeep: saved step %d to %s: %.1f MB, stall %.3f s, time %.3f s",
-                *(step.number, printable(place), saved.nbytes / 1e6),
+                *(step.number, printable(step.place), saved.nbytes / 1e6),
                 *(saved.stall_ended - started, time.perf_counter() - started),
             )
-            self._unannounced = step
+        if self._tier is not None:
+            self._tier.note_committed(step, job.group, channel)
+        elif self.group.rank == 0:
+            self._unannounced.append(step)
             with awaited():  # The other ranks may be at the next save point before it has pruned.
                 self._history.note_saved(step)
         self._nan_alarm.note_saved(step.number, saved.outcome.new_nan, self._history.newest_without_nan())
 
+    # Waiting.
+
     def has_failed(self) -> bool:
-        return super().has_failed() or self._nan_alarm.must_raise
+        has_drain_failed = self._tier is not None and self._tier.drain.error is not None
+        return super().has_failed() or has_drain_failed or self._nan_alarm.must_raise
+
+    def would_wait(self) -> bool:
+        """Whether a save now would first have to wait for a write."""
+        return queue_for(self._first_folder).is_busy
 
     def announce(self) -> None:
-        """Tell the program of a step that has become durable. Call this from the training thread; it never waits."""
-        if self._write is not None and not self._write.has_ended:
-            return
-        step, self._unannounced = self._unannounced, None
-        if step is not None and self._settings.on_save is not None:
-            generators = adapters.generator_states()
-            try:
-                self._settings.on_save(public_step(step))
-            finally:  # When a write ends is chance, so what the callback draws must not reach training.
-                adapters.set_generator_states(generators)
-        self._nan_alarm.warn_if_noted()
+        """Tell the program of steps that have become durable. Call this from the training thread; it never waits."""
+        is_writing = self._write is not None and not self._write.has_ended
+        while self._unannounced and (self._tier is not None or not is_writing):
+            step = self._unannounced.popleft()
+            if self._settings.on_save is not None:
+                generators = adapters.generator_states()
+                try:
+                    self._settings.on_save(public_step(step))
+                finally:  # When a write ends is chance, so what the callback draws must not reach training.
+                    adapters.set_generator_states(generators)
+        if not is_writing:
+            self._nan_alarm.warn_if_noted()
 
     def wait(self) -> None:
+        """For the last write, which with a local tier is not yet in the run's folder."""
+        started = time.monotonic()
         self.wait_without_raising()
+        self.seconds_waited += time.monotonic() - started
         try:
             self.announce()
         finally:
             super().wait()
         self._nan_alarm.raise_if_noted()
 
+    def wait_for_all_without_raising(self) -> None:
+        self.wait_without_raising()
+        if self._tier is not None:
+            self._tier.drain.wait_without_raising()
+
+    def wait_until_durable(self) -> None:
+        """Until the last step is in the run's folder."""
+        self.wait_for_all_without_raising()
+        self.wait()
+        if self._tier is not None:
+            self._tier.drain.wait()
+
     def relabel(self, step: int, labels: Labels) -> None:
         self.wait()
-        self.group.on_leader("record the metrics", lambda: self._history.relabel(step, labels))
+        if self._tier is not None:
+            self._tier.relabel(step, labels)
+        else:
+            self.group.on_leader("record the metrics", lambda: self._history.relabel(step, labels))
 
     def mark_as_going_on(self, step: int) -> None:
         """This needs no other rank, since one may be leaving alone."""
         self.wait()
         if self.group.rank == 0:
-            self._history.mark_as_going_on(step)
-
-    # Resuming.
-
-    def _resume(self, candidates: Candidates) -> Resumed | None:
-        """Try each candidate in turn, falling back past the damaged ones."""
-        history, group = self._history, self.group
-        failures: dict[str, str] = {}
-        for name, record in zip(candidates.names, candidates.records, strict=True):
-            try:
-                resumed = self.restorer.restore(StoredStep(history.folder / name, record, ""))
-            except CorruptCheckpointError as error:
-                failures[name] = str(error)
-                if group.rank == 0:
-                    log.warning("statekeep: falling back from %s: %s", printable(name), str(error).splitlines()[0])
-                continue
-            with_nan = None
-            if self._nan_alarm.is_on and record.has_nan is None:
-                with_nan = self._names_with_nan(lambda: trees.arrays(self.restorer.own_tree()))
-            note_resumed = functools.partial(history.note_resumed, name, failures, with_nan)
-            record.has_nan = group.on_leader("resume", note_resumed, StepRecord).has_nan
-            if record.has_nan:
-                self._nan_alarm.warn_of_resuming(record.step, history.newest_without_nan())
-            return resumed
-        if failures:
-            group.on_leader("resume", lambda: history.raise_none_loads(failures))
-        return None
-
-    def _fork(self, source: Path) -> Resumed:
-        child, record = self.group.on_leader("find start_from", lambda: _step_to_fork(source), tuple[str, StepRecord])
-        record.goes_on, record.finished = record.goes_on or record.finished, False
-        resumed = self.restorer.restore(StoredStep(source / child if child else source, record, ""))
-        if record.nan_at_start is not None:
-            self._history.nan_at_start = record.nan_at_start
-        if self.group.rank == 0:
-            log.warning("statekeep: started from step %d in %s", record.step, printable(resumed.step.place))
-        return resumed
-
-
-def _step_to_fork(source: Path) -> tuple[str, StepRecord]:
-    """The name of the step's folder in `source`, which is empty if `source` is the step, and its record."""
-    if source.kind() is None:
-        raise FileNotFoundError(errno.ENOENT, "start_from names nothing", str(source))
-    if source.kind() == "folder":
-        if (step := steps.step_at(source)) is not None:
-            if source.expected_step not in (None, step.number):
-                raise FileNotFoundError(errno.ENOENT, f"Step {source.expected_step} has been pruned", str(source))
-            return "", step.record
-        if (step := steps.latest(source)) is not None:
-            return step.place.name, step.record
-    raise CheckpointError(
-        f"start_from must be a step of a run, or a run's folder, and {source} is neither. To start from the weights "
-        "in another checkpoint, call statekeep.restore before entering the run."
-    )
+            (self._tier or self._history).mark_as_going_on(step)

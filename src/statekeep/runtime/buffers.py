@@ -3,13 +3,16 @@
 import contextlib
 import ctypes
 import mmap
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 BLOCK = 4 << 20
 """The unit of work and of checksums: large enough for the disk, small enough to stay in cache."""
 
 PAGE = 4096
+SECTOR = 512
+"""Most disks can read straight into memory that starts at a multiple of this."""
 
 _POOLED = BLOCK + 16 * PAGE  # A block that starts in mid-page, or that a codec framed, needs a little more.
 _MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18
@@ -20,13 +23,23 @@ _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
 _pool: list[memoryview] = []
 
 
+class _Memory(mmap.mmap):
+    pinned_by = 0
+    """A process ID."""
+    unpin: Callable[[], None]
+
+    def __del__(self) -> None:
+        if self.pinned_by and not sys.is_finalizing() and self.pinned_by == os.getpid():
+            self.unpin()
+
+
 def allocate(size: int) -> memoryview:
     """Page-aligned memory, on huge pages where there are any, that a forked child does not share."""
     if sys.platform != "linux":
-        return memoryview(mmap.mmap(-1, max(size, 1)))
+        return memoryview(_Memory(-1, max(size, 1)))
     huge = 2 << 20
-    length = -(-size // huge) * huge if size > huge else max(size, 1)  # Linux aligns only whole huge pages.
-    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    length = round_up(size, huge) if size > huge else max(size, 1)  # Linux aligns only whole huge pages.
+    memory = _Memory(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Without the second, each fork of a loader worker would make our next write to a page copy it.
     for advice, extent in ((_MADV_HUGEPAGE, size - size % huge), (_MADV_WIPEONFORK, length)):
         with contextlib.suppress(OSError):
@@ -34,9 +47,27 @@ def allocate(size: int) -> memoryview:
     return memoryview(memory)[: max(size, 1)]
 
 
+def pin(buffer: memoryview, register: Callable[[int, int], Callable[[], None]]) -> None:
+    """If the buffer is a part of one from `allocate`, pin all of that, once and until it is freed.
+
+    `register` is given an address and a size, and returns what undoes its work.
+    """
+    if isinstance(memory := buffer.obj, _Memory) and not memory.pinned_by:
+        memory.unpin, memory.pinned_by = register(address_of(memoryview(memory)), len(memory)), os.getpid()
+
+
+def address_of(buffer: memoryview) -> int:
+    """It must be writable, and not empty."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def round_up(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
 def touch(buffer: memoryview) -> None:
     """Have the system provide a fresh buffer's pages, which takes longer than filling them. Other threads run on."""
-    ctypes.memset(ctypes.addressof(ctypes.c_char.from_buffer(buffer)), 0, len(buffer))
+    ctypes.memset(address_of(buffer), 0, len(buffer))
 
 
 def at_address(address: int, size: int) -> memoryview:

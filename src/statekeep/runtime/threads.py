@@ -1,19 +1,21 @@
 """Threads for I/O. They live for one call, so there is no pool for a fork to break.
 
 A signal handler can raise in the main thread between any two instructions, as Ctrl-C's does. `threading.Thread.start`,
-`Event` and `Condition` can then be left locked, so the main thread only ever waits on bare locks here.
+`Event` and `Condition` can then be left locked, so the main thread only ever waits on bare locks and simple
+queues here.
 """
 
 import _thread
 import contextlib
 import contextvars
 import os
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from statekeep.runtime import progress
+from statekeep.runtime import cpu_time, progress
 
 T = TypeVar("T")
 
@@ -53,43 +55,76 @@ def uninterrupted(work: Callable[[], T]) -> T:
     return results.pop()
 
 
+def on_caller(work: Callable[[], object]) -> None:
+    """Have the thread that began the outermost `for_each` do this work, and wait for it.
+
+    A device's streams and PyTorch's modes belong to a thread, and some devices allow only one.
+    """
+    if (team := _team.get()) is None or team.caller == threading.get_ident():
+        work()
+    else:
+        team.ask_caller(work)
+
+
 class _Team:
     def __init__(self, items: Sequence[Any], work: Callable[[Any], object]) -> None:
         self._pending, self._work = iter(items), work
         self._taking = threading.Lock()
         self._errors: list[BaseException] = []
-        self.has_stopped = False
+        self._requests: queue.SimpleQueue[tuple[Callable[[], object], Any] | None] = queue.SimpleQueue()
+        """For the caller: work, with the queue for its error; or None from a thread that has ended."""
+        self.caller = threading.get_ident()
+        self.has_stopped = self._has_caller_left = False
 
     def run(self, count: int) -> None:
         busy_locks = [threading.RLock() for _ in range(count)]
         try:
-            started = [done for busy in busy_locks if (done := self._start(busy)) is not None]
-            if not started:
+            if not (started := sum(map(self._start, busy_locks))):
                 contextvars.copy_context().run(self._take_items)
-            for done in started:
-                done.acquire()
+            for _ in range(started):
+                self._answer_until_a_thread_ends()
         finally:
             # A thread works only while it holds its lock, and one that gets it after this finds the team stopped.
-            self.has_stopped = True
+            self.has_stopped = self._has_caller_left = True
             _wait_through_interrupts(busy_locks)
             self._pending, self._work = iter(()), bool  # A thread that is just ending keeps none of this alive.
         if self._errors:
             raise next((error for error in self._errors if not isinstance(error, _Cancelled)), self._errors[0])
 
-    def _start(self, busy: Any) -> Any:
-        """Returns a lock that is released when the thread has ended, or None if no thread can be started."""
-        done = threading.Lock()
-        done.acquire()
+    def _start(self, busy: Any) -> bool:
         try:
-            _thread.start_new_thread(contextvars.copy_context().run, (self._serve, busy, done))
+            _thread.start_new_thread(contextvars.copy_context().run, (self._serve, busy))
         except RuntimeError:  # Python 3.12 starts no thread once the program is exiting.
-            return None
-        return done
+            return False
+        return True
 
-    def _serve(self, busy: Any, done: Any) -> None:
-        with busy:
+    def _serve(self, busy: Any) -> None:
+        with busy, cpu_time.counted():
             self._take_items()
-        done.release()
+        self._requests.put(None)
+
+    def _answer_until_a_thread_ends(self) -> None:
+        while (request := self._requests.get()) is not None:
+            work, answers = request
+            try:
+                on_caller(work)
+            except Exception as error:
+                answers.put(error)
+            else:
+                answers.put(None)
+
+    def ask_caller(self, work: Callable[[], object]) -> None:
+        answers: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        self._requests.put((work, answers))
+        while not self._has_caller_left:
+            try:
+                error = answers.get(timeout=_TICK)
+            except queue.Empty:
+                continue
+            if error is not None:
+                raise error
+            return
+        raise _Cancelled
 
     def _take_items(self) -> None:
         _team.set(self)

@@ -11,6 +11,7 @@ import numpy as np
 
 from statekeep.runtime import buffers, copying, progress
 from statekeep.runtime.buffers import BLOCK
+from statekeep.runtime.devices import Device
 from statekeep.snapshot import dtypes
 from statekeep.snapshot.boxes import Box, Index, Shape
 from statekeep.snapshot.dtypes import DType, NDArray
@@ -23,6 +24,8 @@ class Piece:
 
     __slots__ = ("box",)
     box: Box | None
+    device: Device | None = None
+    """Set for a `LivePiece` that is reached by `queue_get` and `queue_put`."""
 
     @property
     def read_queue(self) -> object:
@@ -37,12 +40,9 @@ class Piece:
     def read_into(self, offset: int, out: memoryview) -> None:
         raise NotImplementedError
 
-    @contextlib.contextmanager
-    def read_temporary(self, offset: int, size: int) -> Iterator[memoryview]:
+    def read_temporary(self, offset: int, size: int) -> contextlib.AbstractContextManager[memoryview]:
         """Read up to a block into memory that is valid until the `with` block ends, for a caller with no buffer."""
-        with buffers.scratch(size) as block:
-            self.read_into(offset, block)
-            yield block
+        return _read_into_scratch(self.read_into, offset, size)
 
     def check(self) -> None:
         """Raise if the bytes are known not to be there. Called before much memory is taken for them."""
@@ -52,6 +52,13 @@ class Piece:
         """Read many small pieces of this class whole. Pieces in files override it to join their reads."""
         for piece, out in reads:
             piece.read_into(0, out)
+
+
+@contextlib.contextmanager
+def _read_into_scratch(read: Callable[[int, memoryview], None], offset: int, size: int) -> Iterator[memoryview]:
+    with buffers.scratch(size) as block:
+        read(offset, block)
+        yield block
 
 
 class ManyPieces(Sequence[Piece]):
@@ -87,7 +94,8 @@ class Array:
     @property
     def boxes(self) -> tuple[Box, ...] | None:
         """Those that this process holds, if the rest of the array is in others. It may hold none."""
-        if isinstance(self.pieces, ManyPieces) or not self.pieces or self.pieces[0].box is None:
+        is_listed = type(self.pieces) is tuple or not isinstance(self.pieces, ManyPieces)  # The first test is quicker.
+        if not is_listed or not self.pieces or self.pieces[0].box is None:
             return None
         held = tuple(piece.box for piece in self.pieces if piece.box and piece.box.size)
         return None if sum(box.size for box in held) == math.prod(self.shape) else held
@@ -131,10 +139,15 @@ class Array:
         """The array's bytes in order, a few MiB of whole elements at a time, each valid until the next."""
         width = self.dtype.itemsize
         for low, high in block_ranges(0, self.nbytes // width, self.dtype):
-            with buffers.scratch((high - low) * width) as block:
-                self.read_into(low * width, block)
+            with self.read_temporary(low * width, (high - low) * width) as block:
                 yield block
                 progress.advance(len(block))
+
+    def read_temporary(self, offset: int, size: int) -> contextlib.AbstractContextManager[memoryview]:
+        """Up to a block, which nothing changes until the `with` block ends. The caller must not, either."""
+        if self.pieces[0].box is None:
+            return self.pieces[0].read_temporary(offset, size)
+        return _read_into_scratch(self.read_into, offset, size)
 
     def check(self) -> None:
         """Raise if a large array's bytes are known not to be there. Call this before taking memory for it."""
@@ -156,12 +169,16 @@ class Array:
 
 
 class LivePiece(Piece):
-    """A piece in memory, which can also be filled. `memory` is its bytes if they lie as a file has them."""
+    """A piece in memory, which can also be filled."""
 
-    __slots__ = ("dtype", "memory", "shape")
+    __slots__ = ("dtype", "shape")
     dtype: DType
     shape: Shape
-    memory: memoryview | None
+
+    @property
+    def memory(self) -> memoryview | None:
+        """Its bytes, if they lie on the host as a file has them."""
+        return None
 
     @property
     def is_on_device(self) -> bool:
@@ -177,33 +194,46 @@ class LivePiece(Piece):
     def put(self, index: Index, values: NDArray) -> None:
         np.copyto(self.view()[index], values, casting="unsafe")
 
+    def queue_get(self, index: Index, out: NDArray) -> None:
+        """Inside its device's `queueing`. The host's memory is in use until the copy has been waited for."""
+        raise NotImplementedError
+
+    def queue_put(self, index: Index, values: NDArray) -> None:
+        """As `queue_get`. The values have the piece's dtype."""
+        raise NotImplementedError
+
     def view(self) -> NDArray:
         assert self.memory is not None
         return np.ndarray(self.shape, self.dtype, self.memory)
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        if self.memory is not None:
-            copying.copy_in_chunks(out, self.memory[offset : offset + len(out)])
+        if (memory := self.memory) is not None:
+            copying.copy_in_chunks(out, memory[offset : offset + len(out)])
         else:
             whole = Box.whole(self.shape)
             read_by_boxes(whole, self.dtype, offset, out, lambda box, to: self.get(box.index_in(whole), to))
 
 
 class StagedPiece(LivePiece):
-    """A copy in the staging buffer, which nothing changes until it has been written."""
+    """A copy at `offset` in a part of the staging buffer, which nothing changes until it has been written."""
 
-    __slots__ = ()
+    __slots__ = ("buffer", "memory", "offset")
     memory: memoryview
 
-    def __init__(self, buffer: memoryview, dtype: DType, shape: Shape) -> None:
-        self.memory, self.dtype, self.shape, self.box = buffer, dtype, shape, None
+    def __init__(self, buffer: memoryview, offset: int, like: Array) -> None:
+        self.buffer, self.offset, self.memory = buffer, offset, buffer[offset : offset + like.nbytes]
+        self.dtype, self.shape, self.box = like.dtype, like.shape, None
 
     def read_into(self, offset: int, out: memoryview) -> None:
         copying.copy(out, self.memory[offset : offset + len(out)])
 
+    def read_temporary(self, offset: int, size: int) -> contextlib.AbstractContextManager[memoryview]:
+        return contextlib.nullcontext(self.memory[offset : offset + size])
+
 
 class NumpyPiece(LivePiece):
-    __slots__ = ("_values",)
+    __slots__ = ("_values", "memory")
+    memory: memoryview | None
 
     def __init__(self, values: NDArray, box: Box | None = None) -> None:
         self._values = values

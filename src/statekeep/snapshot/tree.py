@@ -172,9 +172,17 @@ def map_arrays(tree: Node, change: Callable[[Array], Node]) -> Node:
     return _map_arrays(tree, change, {})
 
 
+def with_arrays(tree: Node, new: dict[Array, Node]) -> Node:
+    """As `map_arrays`, where `new` has every array's replacement."""
+    return _map_arrays(tree, new.__getitem__, new)
+
+
 def _map_arrays(node: Node, change: Callable[[Array], Node], changed: dict[Array, Node]) -> Node:
     if type(node) is Branch:
-        items = {key: _map_arrays(child, change, changed) for key, child in node.items.items()}
+        items = {
+            key: changed[child] if type(child) is Array and child in changed else _map_arrays(child, change, changed)
+            for key, child in node.items.items()
+        }
         return Branch(node.kind, items, node.attrs)
     if type(node) is not Array:
         return node

@@ -6,7 +6,7 @@ import contextvars
 import errno
 import os
 import pathlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Literal
 
 from statekeep.errors import ReplacedError
@@ -74,6 +74,9 @@ class Place(abc.ABC):
     has_cheap_listing = False
     """Whether listing a folder is so quick that threads would only slow a scan of many folders down."""
 
+    is_remote = False
+    """Whether writing to it is slow beside writing to a temporary file."""
+
     keeps_open_files = False
     """Whether a file that is open stays readable after it has been replaced or removed."""
 
@@ -122,6 +125,9 @@ class Place(abc.ABC):
 
 class Path(Place):
     """A place in a tree of folders: anything but a file object."""
+
+    nearer_copies: "Sequence[Path]" = ()
+    """For a checkpoint's folder: others that are quicker to read, and may hold some of its data files."""
 
     def for_users(self) -> pathlib.Path | str:
         """The place as public results give it."""

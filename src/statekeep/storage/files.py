@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
 from statekeep.errors import CheckpointError, CorruptCheckpointError
-from statekeep.runtime import buffers, progress
+from statekeep.runtime import buffers, copying, progress
 from statekeep.runtime.buffers import BLOCK
 
 _NEAR = 32 << 10
@@ -83,11 +83,13 @@ class Reader(abc.ABC):
                 if offset > end + _NEAR or (last > first and offset + len(out) - start > BLOCK):
                     break
                 end, last = max(end, offset + len(out)), last + 1
-            with buffers.scratch(end - start) as joined:
-                self.read_into(start, joined)
-                for offset, out in reads[first:last]:
-                    out[:] = joined[offset - start : offset - start + len(out)]
+            self._read_neighbours(start, end, reads[first:last])
             first = last
+
+    def _read_neighbours(self, start: int, end: int, reads: list[tuple[int, memoryview]]) -> None:
+        with self.read_temporary(start, end - start) as joined:
+            for offset, out in reads:
+                out[:] = joined[offset - start : offset - start + len(out)]
 
     def read(self, offset: int, size: int) -> bytearray:
         self.check_range(offset, size)
@@ -155,6 +157,12 @@ class Writer(abc.ABC):
         Use this in place of `stream`, in any order and from any thread, and give each byte exactly once.
         """
         raise io.UnsupportedOperation("This place can only be written front to back.")
+
+    def write_at(self, offset: int, data: memoryview) -> None:
+        """As `range_at`, for bytes that are in memory already. It is quickest if they lie in a page as in the file."""
+        for at in range(0, len(data), BLOCK):
+            with self.range_at(offset + at, min(BLOCK, len(data) - at)) as out:
+                copying.copy(out, data[at : at + BLOCK])
 
     def __enter__(self: _W) -> _W:
         return self

@@ -43,3 +43,10 @@ def may_be_another_live_process(name: str) -> bool | None:
     except PermissionError:
         return True
     return int(match["pid"]) != os.getpid()
+
+
+def has_ended(text: str) -> bool:
+    """Whether the text holds the tag of a process that ran on this machine, and no longer does."""
+    match = re.search(PATTERN, text)
+    is_own = match is not None and match[0] == tag()
+    return match is not None and not is_own and may_be_another_live_process(f"{match[0]}.tag") is False

@@ -45,7 +45,7 @@ class DevicePiece(LivePiece):
 
     def __init__(self, shards: Mapping[Box, Any], dtype: DType, shape: Shape, box: Box | None) -> None:
         """The boxes of `shards` are within the piece, and fill it."""
-        self._shards, self.dtype, self.shape, self.box, self.memory = shards, dtype, shape, box, None
+        self._shards, self.dtype, self.shape, self.box = shards, dtype, shape, box
         self._lock = threading.Lock()
         self._fetched: list[Array] = []
         """A list, so that the piece's copies share it."""

@@ -1,4 +1,4 @@
-"""PyTorch's global random generators: the CPU's, and one for each CUDA device."""
+"""PyTorch's global random generators: the CPU's, and those of its devices."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from statekeep.adapters.generators import GlobalGenerator
+from statekeep.adapters.torch import device_generators
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
@@ -19,17 +20,12 @@ class GlobalTorchGenerator(GlobalGenerator):
     seed_index = 2
 
     def state(self) -> dict[str, Any]:
-        states: dict[str, Any] = {"torch": np.array(torch.get_rng_state().numpy())}
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            states["cuda"] = [np.array(state.numpy()) for state in torch.cuda.get_rng_state_all()]
-        return states
+        return {"torch": np.array(torch.get_rng_state().numpy()), **device_generators.states()}
 
     def set_state(self, states: dict[str, Any]) -> None:
         if "torch" in states:
             torch.set_rng_state(torch.tensor(states["torch"], device="cpu"))
-        if "cuda" in states:
-            for device, state in enumerate(states["cuda"][: torch.cuda.device_count()]):
-                torch.cuda.set_rng_state(torch.tensor(state, device="cpu"), device)
+        device_generators.set_states(states)
 
     def draw_seed(self) -> int:
         return draw_seed()
@@ -37,7 +33,7 @@ class GlobalTorchGenerator(GlobalGenerator):
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         before = torch.get_rng_state()
-        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would reseed CUDA too.
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would reseed the devices too.
         try:
             yield
         finally:

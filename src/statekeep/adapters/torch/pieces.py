@@ -1,4 +1,4 @@
-"""Read and write a tensor's bytes: in place in host memory, or through a buffer for any other tensor."""
+"""Read and write a tensor's bytes: in place in host memory, or by PyTorch's copies for any other tensor."""
 
 from collections.abc import Callable
 
@@ -7,23 +7,27 @@ import torch
 
 from statekeep.adapters.placements import Divisible
 from statekeep.adapters.torch import hashing
-from statekeep.runtime import buffers
-from statekeep.snapshot.arrays import LivePiece
+from statekeep.adapters.torch.devices import TorchDevice, device_for
+from statekeep.runtime import buffers, threads
+from statekeep.snapshot.arrays import LivePiece, bytes_of, read_by_boxes
 from statekeep.snapshot.boxes import Box, Index
 from statekeep.snapshot.dtypes import DType, NDArray
-
-_pinned: list[torch.Tensor] = []
 
 
 class HostPiece(Divisible):
     """Reaches the memory by its address: `Tensor.numpy` would make the storage unresizable for good."""
 
-    __slots__ = ("_tensor",)
+    __slots__ = ("_address", "_nbytes", "_tensor")
 
     def __init__(self, tensor: torch.Tensor, dtype: DType, box: Box | None) -> None:
         self._tensor, self.dtype, self.box = tensor, dtype, box
         self.shape = tuple(tensor.shape)
-        self.memory = buffers.at_address(tensor.data_ptr(), tensor.nbytes) if tensor.is_contiguous() else None
+        self._address, self._nbytes = tensor.data_ptr() if tensor.is_contiguous() else None, tensor.nbytes
+
+    @property
+    def memory(self) -> memoryview | None:
+        """Made when asked for, since thousands of views that all stay alive cost more than making them."""
+        return buffers.at_address(self._address, self._nbytes) if self._address is not None else None
 
     def part(self, index: Index, box: Box) -> LivePiece:
         return HostPiece(self._tensor.detach()[index].view(box.shape), self.dtype, box)
@@ -38,44 +42,40 @@ class HostPiece(Divisible):
 class RelayedPiece(Divisible):
     """A tensor that only PyTorch can read: one on a device, or with a pending conjugation or negation."""
 
-    __slots__ = ("_tensor",)
+    __slots__ = ("_tensor", "device")
+    device: TorchDevice
 
     def __init__(self, tensor: torch.Tensor, dtype: DType, box: Box | None) -> None:
         self._tensor, self.dtype, self.box = tensor.detach(), dtype, box
-        self.shape, self.memory = tuple(tensor.shape), None
-        if tensor.is_cuda:
-            torch.cuda.synchronize(tensor.device)  # Our threads do not use the stream that computes it.
+        self.shape, self.device = tuple(tensor.shape), device_for(tensor.device)
 
     @property
     def is_on_device(self) -> bool:
         return not self._tensor.is_cpu
 
     def start_fingerprint(self) -> Callable[[], bytes]:
+        self.device.wait_for_program()
         return hashing.start(self._tensor)
 
     def part(self, index: Index, box: Box) -> LivePiece:
         return RelayedPiece(self._tensor[index].view(box.shape), self.dtype, box)
 
-    def _relay(self, index: Index, host: NDArray, *, to_host: bool) -> None:
-        part = self._tensor[index]
-        pooled = part.is_cuda and part.nbytes <= buffers.BLOCK
-        try:
-            buffer = _pinned.pop() if pooled else torch.empty(part.nbytes, dtype=torch.uint8, device="cpu")
-        except IndexError:
-            buffer = torch.empty(buffers.BLOCK, dtype=torch.uint8, device="cpu", pin_memory=True)
-        relay = buffer[: part.nbytes].view(part.dtype).view(part.shape)
-        values = HostPiece(relay, self.dtype, None).view()
-        if to_host:
-            relay.copy_(part)
-            np.copyto(host, values)
-        else:
-            np.copyto(values, host, casting="unsafe")
-            part.copy_(relay)
-        if pooled:
-            _pinned.append(buffer)
+    def _as_tensor(self, host: NDArray) -> torch.Tensor:
+        """`host` is contiguous, and not empty."""
+        return torch.frombuffer(bytes_of(host), dtype=torch.uint8).view(self._tensor.dtype).view(host.shape)
 
-    def get(self, index: Index, out: NDArray) -> None:
-        self._relay(index, out, to_host=True)
+    def queue_get(self, index: Index, out: NDArray) -> None:
+        self._as_tensor(out).copy_(self._tensor[index], non_blocking=self.device.is_asynchronous)
 
-    def put(self, index: Index, values: NDArray) -> None:
-        self._relay(index, values, to_host=False)
+    def queue_put(self, index: Index, values: NDArray) -> None:
+        self._tensor[index].copy_(self._as_tensor(values), non_blocking=self.device.is_asynchronous)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        whole = Box.whole(self.shape)
+
+        def copy(box: Box, to: NDArray) -> None:
+            with self.device.queueing():
+                self.device.pin(out)
+                self.queue_get(box.index_in(whole), to)
+
+        threads.on_caller(lambda: read_by_boxes(whole, self.dtype, offset, out, copy))

@@ -70,7 +70,7 @@ def _piece(tensor: torch.Tensor, box: Box | None = None) -> LivePiece:
         raise Refused(f"is a {'nested' if tensor.is_nested else tensor.layout} tensor. Save it dense, or as its parts")
     dtype = numpy_dtype(tensor.dtype)
     if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
-        if tensor.numel() and tensor.untyped_storage().nbytes() <= tensor.storage_offset():
+        if tensor.untyped_storage().nbytes() <= tensor.storage_offset() and tensor.numel():
             raise Refused("is a tensor whose storage has been freed")
         return HostPiece(tensor, dtype, box)
     if tensor.is_meta:

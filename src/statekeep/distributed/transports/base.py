@@ -14,6 +14,7 @@ CALLER_CHANNEL = 0
 SAVE_CHANNELS = 500
 """They are numbered from 1. MPI promises only so many tags."""
 PULSE_CHANNEL = SAVE_CHANNELS + 1
+LASTING_CHANNELS = range(PULSE_CHANNEL + 1, PULSE_CHANNEL + 101)
 
 
 def poll(attempt: Callable[[], T], gives_up: Callable[[], bool], ranks: int = 1) -> T:
@@ -48,7 +49,7 @@ class Transport(abc.ABC):
     broken: str | None = None
     """Why the ranks can no longer be trusted to be at the same call."""
     allows_threads = True
-    saves_begun = 0
+    saves_begun = lasting_channels_taken = 0
 
     @abc.abstractmethod
     def send(self, channel: int, to: int, data: bytes) -> None: ...

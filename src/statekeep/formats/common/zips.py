@@ -16,6 +16,11 @@ from statekeep.runtime.buffers import BLOCK
 from statekeep.snapshot.arrays import Piece
 from statekeep.storage.files import Reader
 
+try:
+    from zlib_ng.zlib_ng import crc32  # The `fast` extra. zlib's own takes longer than reading a cached file does.
+except ImportError:
+    from zlib import crc32
+
 MAX_COMMENT = 0xFFFF
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -108,6 +113,9 @@ class Member:
                 self._fetch(self._checked, block)
 
     def _fetch(self, offset: int, out: memoryview) -> None:
+        if self.stored and self._verify and offset == self._checked and len(out) <= BLOCK:
+            self._reader.read_and_observe(self.start + offset, out, self._add_to_crc)
+            return
         if self.stored:
             self._reader.read_into(self.start + offset, out)
         else:
@@ -117,8 +125,10 @@ class Member:
             inflater.read_into(offset, out)
             self._inflater = inflater if inflater.position < self.size else None
         if self._verify and offset <= self._checked < offset + len(out):
-            self._crc = zlib.crc32(out[self._checked - offset :], self._crc)
-            self._checked = offset + len(out)
+            self._add_to_crc(out[self._checked - offset :])
+
+    def _add_to_crc(self, data: memoryview) -> None:
+        self._crc, self._checked = crc32(data, self._crc), self._checked + len(data)
 
 
 class _MemberPiece(Piece):

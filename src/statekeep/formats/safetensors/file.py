@@ -90,7 +90,7 @@ def write_arrays(arrays: Mapping[str, Array], metadata: Mapping[str, str], write
             shape = (*shape[:-1], shape[-1] * 2)
         entries[name] = container.TensorInfo(code, shape, (position, position + array.nbytes))
         position += array.nbytes
-    header = container.encode(metadata, entries, where)
+    header = container.encode(metadata, container.encode_table(entries, where), where)
     framed = container.framed(header, 8 + -(-len(header) // 8) * 8)
     stream = writer.stream
     writer.expect(len(framed) + position)

@@ -21,12 +21,14 @@ class WeightsCopy:
     """A model's tensors are known by the objects themselves, since only a save may ask a model for their names."""
 
     def __init__(self, found: Found) -> None:
-        jobs: list[tuple[Array, NumpyPiece]] = []
+        originals: list[Array] = []
+        targets: list[NumpyPiece] = []
 
         def copy(array: Array) -> Array:
             parts, boxes = array.local_parts(), array.boxes
             pieces = [NumpyPiece(np.empty(part.shape, part.dtype)) for part in parts]
-            jobs.extend(zip(parts, pieces, strict=True))
+            originals.extend(parts)
+            targets.extend(pieces)
             if boxes:
                 pieces = [NumpyPiece(piece.view(), box) for piece, box in zip(pieces, boxes, strict=True)]
             return Array(array.dtype, array.shape, pieces or array.pieces, array.kind)
@@ -34,7 +36,7 @@ class WeightsCopy:
         self._of_models = [(tensor, trees.map_arrays(node_of(tensor), copy)) for tensor in found.of_models]
         self._held = [(array, trees.map_arrays(node_of(array), copy)) for array in found.held]
         self._named = {name_of(path): trees.map_arrays(node_of(array), copy) for path, array in found.named.items()}
-        transfer.fill(jobs)
+        transfer.copy_to_host(originals, targets)
 
     def differs_from(self, now: Found) -> bool:
         if list(map(id, now.of_models)) != [id(tensor) for tensor, _ in self._of_models]:

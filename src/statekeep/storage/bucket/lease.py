@@ -1,6 +1,7 @@
 """A lock for a bucket, which has none: an object that its holder keeps rewriting.
 
-No clocks are compared. A newcomer watches the object, and takes it only if it stays the same for a whole term.
+No clocks are compared. A newcomer watches the object, and takes it only if it stays the same for a whole term, or
+if its holder was a process of this machine that has ended.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import weakref
 
 from statekeep.errors import CheckpointError
 from statekeep.runtime import threads
+from statekeep.storage import owner
 from statekeep.storage.base import Lock, impatiently
 from statekeep.storage.bucket.client import Changed
 from statekeep.storage.bucket.objects import Object
@@ -23,11 +25,11 @@ _LOOKS_PER_TERM = 40
 
 def acquire(lease: Object) -> "Lease | None":
     """None if a live job is renewing it."""
-    holder = os.urandom(16).hex().encode()
+    holder = f"{os.urandom(16).hex()}{owner.tag()}".encode()
     first_seen, watched, last_look = None, 0.0, time.monotonic()
     while True:
         data, mode = lease.get()
-        if data is None or (data == first_seen and watched >= TERM):
+        if data is None or (data == first_seen and watched >= TERM) or owner.has_ended(data.decode("latin-1")):
             with contextlib.suppress(Changed, FileExistsError):
                 lease.put(_contents(holder), mode)
                 return Lease(lease, holder)

@@ -18,6 +18,7 @@ _SCHEMES = ("s3", "gs", "az")
 
 class BucketPath(Path):
     parallel_requests = threads.REMOTE_THREADS
+    is_remote = True
 
     def __init__(self, bucket: str, key: str) -> None:
         self.bucket, self.key = bucket, key.strip("/")

@@ -20,6 +20,8 @@ BINARY: int = getattr(os, "O_BINARY", 0)
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOTTY})
 NO_LINKS = UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK}
 
+MOST_BUFFERS = 1024
+
 _ACCESS_LIST = "system.posix_acl_access"
 _F_OFD_SETLK = 37  # A Python that was built on an old system lacks the name.
 _OWN_DISKS = frozenset({b"btrfs", b"ext4", b"overlay", b"tmpfs", b"xfs", b"zfs"})
@@ -41,13 +43,14 @@ def _libc() -> Any:
     return libc
 
 
-def read_at(fd: int, out: memoryview, offset: int) -> int:
+def read_at(fd: int, outs: list[memoryview], offset: int) -> int:
+    """Fill up to `MOST_BUFFERS` buffers in turn. As any read, it may stop short."""
     if hasattr(os, "preadv"):
-        return os.preadv(fd, [out], offset)
+        return os.preadv(fd, outs, offset)
     with _seeking:
         os.lseek(fd, offset, os.SEEK_SET)
-        data = os.read(fd, len(out))
-    out[: len(data)] = data
+        data = os.read(fd, len(outs[0]))
+    outs[0][: len(data)] = data
     return len(data)
 
 

@@ -101,7 +101,7 @@ class LocalWriter(Writer):
         if size >= BLOCK and self._stream is None and not self._is_append_only:
             self._reserved = True
             try:
-                system.reserve(self._file.fd, -(-size // PAGE) * PAGE)
+                system.reserve(self._file.fd, buffers.round_up(size, PAGE))
             except OSError:
                 if exact:
                     raise
@@ -113,7 +113,7 @@ class LocalWriter(Writer):
         """Direct I/O takes whole pages, so the last range to touch a shared page writes all of it."""
         first = offset - offset % PAGE
         start, end = offset - first, offset - first + size
-        length = -(-end // PAGE) * PAGE
+        length = buffers.round_up(end, PAGE)
         with buffers.scratch(length) as pages:
             yield pages[start:end]
             low, high = 0, length
@@ -126,6 +126,18 @@ class LocalWriter(Writer):
                     if not self._add_to_shared_page(first + last, pages[last:], 0, end - last):
                         high = last
             self._write(pages[low:high], first + low)
+
+    def write_at(self, offset: int, data: memoryview) -> None:
+        """Whole pages go to the disk from where they are."""
+        low, high = -offset % PAGE, len(data) - (offset + len(data)) % PAGE
+        if low >= high or data.readonly or (buffers.address_of(data) - offset) % PAGE:
+            super().write_at(offset, data)
+            return
+        super().write_at(offset, data[:low])
+        super().write_at(offset + high, data[high:])
+        with self._lock:
+            self._end = max(self._end, offset + high)
+        self._write(data[low:high], offset + low)
 
     def _add_to_shared_page(self, position: int, page: memoryview, start: int, end: int) -> bool:
         """Add a range's part to a shared page. If that completes it, fill `page` and return True."""

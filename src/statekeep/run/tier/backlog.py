@@ -1,0 +1,156 @@
+"""Rank 0's account of the local steps: which to drain next, and which the machines may remove."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from statekeep.errors import CheckpointError
+from statekeep.native import folder as folders
+from statekeep.native.folder_writer import writer_of
+from statekeep.native.manifest import FileRecord, FolderManifest, StepRecord
+from statekeep.native.steps import Scan, StoredStep
+from statekeep.run.history import History
+from statekeep.run.retention import Keep, never_skipped
+from statekeep.run.tier.claim import Claim
+from statekeep.run.tier.machine import Found
+from statekeep.storage.base import Path
+
+
+@dataclasses.dataclass(eq=False)
+class LocalStep:
+    stored: StoredStep
+    manifest: bytes
+    senders: dict[int, list[FileRecord]]
+    """Its data files, by the rank that is to drain them."""
+    is_on_every_machine: bool = False
+    drained: StoredStep | None = None
+    """Its copy in the run's folder, whose record may be an earlier one."""
+
+    @property
+    def name(self) -> str:
+        return self.stored.place.name
+
+    @property
+    def is_drained(self) -> bool:
+        return self.drained is not None and self.drained.record.serial >= self.stored.record.serial
+
+    def manifest_with(self, record: StepRecord) -> bytes:
+        contents = folders.decode(self.manifest, FolderManifest, self.name)
+        return folders.encode(msgspec.structs.replace(contents, run=record), self.name)
+
+
+class _Summary(msgspec.Struct):
+    save: str
+    files: list[FileRecord]
+    run: StepRecord
+
+
+def just_saved(place: Path) -> LocalStep:
+    """Each rank drains the files that it wrote."""
+    manifest = (place / folders.MANIFEST).read_bytes()
+    summary, senders = folders.decode(manifest, _Summary, str(place)), dict[int, list[FileRecord]]()
+    for file in summary.files:
+        senders.setdefault(writer_of(file.name), []).append(file)
+    return LocalStep(StoredStep(place, summary.run, summary.save), manifest, senders)
+
+
+def whole_steps(local: Path, claim: Claim, surveys: Mapping[int, Mapping[str, Found]], scan: Scan) -> list[LocalStep]:
+    """Those that the claim covers, and whose every file some machine has. `surveys` is by the keepers' ranks."""
+    in_folder = {step.save: step for step in scan.steps + scan.duplicates if not step.is_users}
+    whole = []
+    for name in filter(claim.covers, sorted({name for survey in surveys.values() for name in survey})):
+        found = {rank: survey[name] for rank, survey in surveys.items() if name in survey}
+        if (newest := _newest_manifest(name, list(found.values()))) is None:
+            continue
+        manifest, summary = newest
+        holders = {file: rank for rank, each in found.items() for file in each.files}
+        if all(file.name in holders for file in summary.files):
+            step = LocalStep(StoredStep(local / name, summary.run, summary.save), manifest, {})
+            for file in summary.files:
+                step.senders.setdefault(holders[file.name], []).append(file)
+            step.is_on_every_machine, step.drained = len(surveys) == 1, in_folder.get(summary.save)
+            whole.append(step)
+    return sorted(whole, key=lambda step: step.stored.record.serial)
+
+
+def _newest_manifest(name: str, found: Sequence[Found]) -> tuple[bytes, _Summary] | None:
+    sound = []
+    for manifest in {each.manifest for each in found if each.manifest}:
+        with contextlib.suppress(CheckpointError):
+            sound.append((manifest, folders.decode(manifest, _Summary, name)))
+    return max(sound, key=lambda pair: pair[1].run.serial, default=None)
+
+
+class Backlog:
+    """The training thread, the writer and the drain all use it."""
+
+    def __init__(self, history: History, keep: Keep) -> None:
+        self._history, self._keep = history, keep
+        self._steps: list[LocalStep] = []
+        """In the order of their saves."""
+        self._draining: LocalStep | None = None
+        self._to_remove: list[str] = []
+        self._lock = threading.RLock()
+        self.in_folder: list[StoredStep] | None = None
+        """The folder's steps, for as long as the history has not taken them over."""
+
+    @property
+    def names(self) -> list[str]:
+        return [step.name for step in self._steps]
+
+    @property
+    def last(self) -> LocalStep | None:
+        return self._steps[-1] if self._steps else None
+
+    def numbered(self, number: int) -> LocalStep | None:
+        return next((step for step in reversed(self._steps) if step.stored.number == number), None)
+
+    def set_steps(self, steps: Sequence[LocalStep]) -> None:
+        """Those that nothing needs are dropped. The last stays, since a resume reads it sooner than its copy."""
+        with self._lock:
+            self._history.undrained = [step.stored for step in steps if not step.is_drained]
+            known = self._history.in_both_tiers(self.in_folder)
+            wanted = never_skipped(self._keep, known) if known else set()
+            pending = [step for step in steps if step.stored in wanted and not step.is_drained]
+            kept = [step for step in steps if step in (*pending, self._draining, steps[-1])]
+            self._to_remove += [step.name for step in (*self._steps, *steps) if step not in kept]
+            self._steps, self._history.undrained = kept, [step.stored for step in pending]
+
+    def add(self, step: LocalStep) -> None:
+        with self._lock:
+            self.set_steps([*self._steps, step])
+
+    def drop(self, name: str) -> None:
+        with self._lock:
+            self.set_steps([step for step in self._steps if step.name != name])
+
+    def keep_only_undrained(self) -> None:
+        """For a launch that is beginning, and removes all other folders by itself."""
+        with self._lock:
+            self._steps, self._to_remove = [step for step in self._steps if step.stored in self._history.undrained], []
+
+    def change(self, step: LocalStep, record: StepRecord) -> None:
+        manifest = step.manifest_with(record)
+        (step.stored.place / folders.MANIFEST).write_bytes(manifest)
+        with self._lock:
+            step.stored, step.manifest = StoredStep(step.stored.place, record, step.stored.save), manifest
+            self.set_steps(self._steps)
+
+    def begin_drain(self) -> LocalStep | None:
+        """The oldest that must not be skipped."""
+        with self._lock:
+            self._draining = next((step for step in self._steps if step.stored in self._history.undrained), None)
+            return self._draining
+
+    def end_drain(self, *, is_lost: bool = False) -> None:
+        with self._lock:
+            ended, self._draining = self._draining, None
+            self.set_steps([step for step in self._steps if not (is_lost and step is ended)])
+
+    def take_names_to_remove(self) -> list[str]:
+        with self._lock:
+            names, self._to_remove = self._to_remove, []
+            return list(dict.fromkeys(names))

@@ -1,0 +1,53 @@
+"""The file in a run's folder that says which local steps are this run's, and of no future that it has given up."""
+
+import contextlib
+import os
+import re
+from typing import Annotated
+
+import msgspec
+import xxhash
+
+from statekeep.native.manifest import StepRecord
+from statekeep.storage.base import Path
+
+FILE = "local-tier.json"
+"""It is not hidden, so that `rm folder/*` removes it with the steps."""
+
+STEP_FOLDER = re.compile(r"step_\d+-(?P<launch>[0-9a-f]{8})-\d+")
+
+
+class Claim(msgspec.Struct):
+    run: str
+    """Random, and the same in every launch."""
+    launch: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{8}$")]
+    """Random, of the last launch. Its steps have it in their names."""
+    inherited: list[str] = []
+    """The steps of earlier launches that the last one went on from."""
+
+    def next_launch(self, inherited: list[str]) -> "Claim":
+        return Claim(self.run, os.urandom(4).hex(), inherited)
+
+    def covers(self, name: str) -> bool:
+        match = STEP_FOLDER.fullmatch(name)
+        return match is not None and (match["launch"] == self.launch or name in self.inherited)
+
+    def step_folder(self, record: StepRecord) -> str:
+        """Each save has its own, since an earlier save of the step may be being drained."""
+        return f"step_{record.step:08d}-{self.launch}-{record.serial}"
+
+    def local_folder(self, folder: Path) -> str:
+        """The name of the run's folder in `local`. A copy of `folder` has the claim too, and gets another."""
+        key = xxhash.xxh64_hexdigest(os.fsencode(f"{self.run} {folder.canonical()}"))
+        return f"statekeep-{key}"
+
+
+def read(folder: Path) -> Claim:
+    """A new one, which covers nothing, if the folder has none that can be read."""
+    with contextlib.suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode((folder / FILE).read_bytes(), type=Claim)
+    return Claim(os.urandom(8).hex(), os.urandom(4).hex())
+
+
+def write(folder: Path, claim: Claim) -> None:
+    (folder / FILE).write_bytes(msgspec.json.encode(claim))
