@@ -27,6 +27,13 @@ def main():
                 "save": common.seconds(lambda: sk.save(model, f"{BUCKET}/ours")),
                 "restore": common.seconds(lambda: sk.restore(model, f"{BUCKET}/ours")),
             },
+            "statekeep, in the background": lambda: {
+                "save": common.seconds(lambda: sk.save(model, f"{BUCKET}/ours", background=True).result()),
+            },
+            "statekeep, compressed": lambda: {
+                "save": common.seconds(lambda: sk.save(model, f"{BUCKET}/small", compression=True)),
+                "restore": common.seconds(lambda: sk.restore(model, f"{BUCKET}/small")),
+            },
         }
         extra = common.peak_memory(lambda: sk.save(model, f"{BUCKET}/ours"))[0]
         common.ratio_table(common.interleaved(cases, options.rounds), "obstore")

@@ -62,6 +62,12 @@ def gpt2_with_adamw(steps=3):
     return state
 
 
+def small_tensors(count=20_000, size=64 << 10):
+    import torch
+
+    return {f"layers.{index}.weight": torch.randn(size // 4) for index in range(count)}
+
+
 def flat_tensors(state):
     """The state's distinct tensors by name, which is the least work that a peer can be given."""
     tensors = {f"model.{name}": parameter.detach() for name, parameter in state["model"].named_parameters()}
@@ -107,6 +113,14 @@ def seconds(work):
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def seconds_and_cpu(work):
+    """The second is the whole process's."""
+    gc.collect()
+    start, cpu = time.perf_counter(), time.process_time()
+    work()
+    return time.perf_counter() - start, time.process_time() - cpu
 
 
 def interleaved(cases, rounds):

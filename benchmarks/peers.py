@@ -8,13 +8,14 @@ import safetensors
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 warnings.filterwarnings("ignore", module="torch|torchsnapshot|tensorizer")
 logging.disable(logging.WARNING)
 
 
 @torch.no_grad()
-def _copy_into(tensors, get):
+def copy_into(tensors, get):
     for name, tensor in tensors.items():
         tensor.copy_(get(name))
 
@@ -26,16 +27,25 @@ def torch_save(tensors, path):
 
 
 def torch_restore(tensors, path):
-    _copy_into(tensors, torch.load(path, mmap=True).__getitem__)
+    copy_into(tensors, torch.load(path, mmap=True).__getitem__)
 
 
 def safetensors_restore(tensors, path):
     with safetensors.safe_open(path, "pt") as file:
-        _copy_into(tensors, file.get_tensor)
+        copy_into(tensors, file.get_tensor)
 
 
 def dcp_save(tensors, path):
     dcp.save(tensors, storage_writer=dcp.FileSystemWriter(path, thread_count=4))
+
+
+def reused_stager(*, has_gpu=False, is_shared=False):
+    """With a GPU it pins its memory and does not block. It has copied everything when `async_save` returns."""
+    return DefaultStager(StagingOptions(has_gpu, is_shared, False, has_gpu))
+
+
+def finish_dcp(response):
+    getattr(response, "upload_completion", response).result()
 
 
 def dcp_restore(tensors, path):
@@ -56,7 +66,7 @@ def orbax_save(tensors, path):
 def orbax_restore(tensors, path):
     ocp, handler = orbax_handler()
     arrays = ocp.Checkpointer(handler).restore(path)
-    _copy_into(tensors, lambda name: torch.as_tensor(arrays[name]))
+    copy_into(tensors, lambda name: torch.as_tensor(arrays[name]))
 
 
 def snapshot_save(tensors, path):
@@ -83,7 +93,7 @@ def tensorizer_restore(tensors, path):
     import tensorizer
 
     with tensorizer.TensorDeserializer(str(path), device="cpu", num_readers=2) as file:
-        _copy_into(tensors, file.__getitem__)
+        copy_into(tensors, file.__getitem__)
 
 
 PEERS = {

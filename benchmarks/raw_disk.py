@@ -10,6 +10,7 @@ from statekeep.runtime.buffers import allocate
 
 LIMIT = "raw disk"
 COLUMNS = ("save", "restore, cold", "restore, in page cache")
+CPU = "CPU of a cold restore"
 
 
 def cases(path, size):
@@ -27,11 +28,11 @@ def cases(path, size):
 
     def case(block, threads):
         save = common.seconds(lambda: transfer(os.pwritev, os.O_WRONLY | os.O_CREAT | os.O_DIRECT, block, threads))
-        cold = common.seconds(lambda: transfer(os.preadv, os.O_RDONLY | os.O_DIRECT, block, threads))
+        cold, cpu = common.seconds_and_cpu(lambda: transfer(os.preadv, os.O_RDONLY | os.O_DIRECT, block, threads))
         common.warm(path)
         cached = common.seconds(lambda: transfer(os.preadv, os.O_RDONLY, block, threads))
         common.remove(path)
-        return dict(zip(COLUMNS, (save, cold, cached), strict=True))
+        return dict(zip((*COLUMNS, CPU), (save, cold, cached, cpu), strict=True))
 
     return {(LIMIT, *setting): functools.partial(case, *setting) for setting in [(4 << 20, 4), (16 << 20, 8)]}
 
@@ -39,4 +40,4 @@ def cases(path, size):
 def take_best(results, limits):
     """Remove the rows of these cases from the results, and return the best of each column."""
     tried = [results.pop(name) for name in limits]
-    return {column: min(row[column] for row in tried) for column in COLUMNS}
+    return {column: min(row[column] for row in tried) for column in tried[0]}

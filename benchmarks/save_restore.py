@@ -4,7 +4,7 @@ import common
 import raw_disk
 import torch
 from peers import PEERS
-from raw_disk import COLUMNS, LIMIT
+from raw_disk import COLUMNS, CPU, LIMIT
 
 import statekeep as sk
 
@@ -15,18 +15,18 @@ def tool(path, state, tensors, save, restore):
 
     def checked_restore():
         probe.zero_()
-        taken = common.seconds(lambda: restore(state, path))
+        taken = common.seconds_and_cpu(lambda: restore(state, path))
         assert torch.equal(probe, expected)
         return taken
 
     def case():
         saved = common.seconds(lambda: (save(state, path), common.sync(path)))
         common.evict(path)
-        cold = checked_restore()
+        cold, cpu = checked_restore()
         common.warm(path)
-        cached = checked_restore()
+        cached, _ = checked_restore()
         common.remove(path)
-        return dict(zip(COLUMNS, (saved, cold, cached), strict=True))
+        return dict(zip((*COLUMNS, CPU), (saved, cold, cached, cpu), strict=True))
 
     return case
 

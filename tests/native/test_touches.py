@@ -92,6 +92,9 @@ def test_a_place_that_takes_the_header_first_has_each_block_made_once(
     sk.save(state(), path, compression=compression)
     once = counts("hashed"), counts("encoded")
     monkeypatch.setattr(FileObject, "is_remote", True)
+    if background:  # It needs no temporary file.
+        monkeypatch.setattr(spool, "MOST", 0)
+    monkeypatch.setattr(spool, "_IN_MEMORY", 0)
     if pending := sk.save(state(), stream := io.BytesIO(), compression=compression, background=background):
         pending.result()
     assert (counts("hashed"), counts("encoded")) == once

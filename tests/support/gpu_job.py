@@ -18,7 +18,8 @@ torch.use_deterministic_algorithms(True)
 torch.manual_seed(0)
 
 model = torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.Dropout(), torch.nn.Linear(512, 64)).to(device)
-optimizer = torch.optim.AdamW(model.parameters(), fused=True, capturable=kind == "graph")
+rate = torch.tensor(1e-3, device=device)
+optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True, capturable=kind == "graph")
 scaler = torch.amp.GradScaler(device, growth_interval=4, enabled=kind == "mixed")
 batch = torch.zeros(32, 64, device=device)
 
@@ -50,6 +51,7 @@ with sk.Run(folder, {"model": model, "optimizer": optimizer, "scaler": scaler}, 
             run.wait()
             os.kill(os.getpid(), signal.SIGKILL)
         batch.normal_()
+        optimizer.param_groups[0]["lr"].mul_(0.9)
         train()
 ended = [*model.parameters(), *(slot for slots in optimizer.state.values() for slot in slots.values())]
 raw_bytes.write({"tensors": [tensor.detach().cpu() for tensor in ended], "scale": scaler.get_scale()}, f"{folder}.end")

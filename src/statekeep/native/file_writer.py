@@ -1,5 +1,7 @@
 """Write one statekeep file: threads hash each block where nothing can change it any more, and send it on."""
 
+from typing import cast
+
 from xxhash import xxh3_128, xxh3_128_digest
 
 from statekeep.errors import CheckpointError, printable
@@ -7,7 +9,7 @@ from statekeep.native import container, image, manifest
 from statekeep.native.checksum import BLANK_CHECKSUM, CHECKSUM_KEY, HEADER_CHECKSUM, MANIFEST_KEY
 from statekeep.native.destination import Destination
 from statekeep.native.layout import Batch, Layout
-from statekeep.native.spool import spool_for
+from statekeep.native.spool import InPlaceSpool, Spool, spool_for
 from statekeep.runtime import buffers, progress, threads
 from statekeep.runtime.buffers import BLOCK, PAGE
 from statekeep.runtime.copying import CHUNK
@@ -53,7 +55,10 @@ class _FileWriter:
     def __init__(self, snapshot: Snapshot, compress: bool, where: str) -> None:
         names = trees.arrays(snapshot.tree)
         self._where, self._arrays = where, list(names)
-        staged = None if compress else image.find(names)
+        found = image.find(names)
+        self._is_staged = found is not None
+        """If so, the arrays are copies that were made for this file alone."""
+        staged = None if compress else found
         self._layout = staged[0] if staged else Layout(names, compress=compress)
         self._image = staged[1] if staged else None
         self._manifest_fields, _ = manifest.describe(snapshot, names, self._layout.records(names, where))
@@ -173,13 +178,18 @@ class _FileWriter:
                 writer.stream.write(data)
                 progress.advance(batch.size)
 
-        with spool_for(sum(self._lengths) if spools and self._image is None else 0) as spool:
+        with spool_for(sum(self._lengths) if spools and not self._is_staged else 0) as temporary:
+            spool: Spool = InPlaceSpool(self._staged_blocks) if self._is_staged else temporary
             threads.for_each(batches, make, self._threads)
             header, checksum = self._final_header()
             for at in range(0, len(header), BLOCK):
                 writer.stream.write(header[at : at + BLOCK])
             threads.for_each(batches, send, self._threads if self._image is None else 1)
         return checksum
+
+    def _staged_blocks(self, batch: int) -> list[memoryview]:
+        blocks = ((self._arrays[number], at, size) for number, at, size in self._layout.batches[batch].blocks)
+        return [cast("StagedPiece", array.pieces[0]).memory[at : at + size] for array, at, size in blocks]
 
     def _fill_again(self, batch: Batch, out: memoryview) -> int:
         in_header = self._hashes[batch.first_block : batch.first_block + len(batch.blocks)]

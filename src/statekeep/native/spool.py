@@ -5,17 +5,51 @@ import io
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Callable, Iterator
+from typing import IO, Protocol
+
+from statekeep.runtime import copying
 
 _IN_MEMORY = 16 << 20
 MOST = 8 << 30
 """A container may be stopped for filling its own disk, however much the machine has free."""
 
 
-class Spool:
-    """It keeps what it has room for. Any thread may use it."""
+class Spool(Protocol):
+    """It keeps the numbered batches that it has room for. Any thread may use it."""
 
+    def keep(self, number: int, data: memoryview) -> None: ...
+
+    def read(self, number: int, out: memoryview) -> int | None:
+        """Returns the length, or None if it was not kept."""
+
+
+class InPlaceSpool:
+    """Each batch overwrites the memory that it was made from, which `sources` gives."""
+
+    def __init__(self, sources: Callable[[int], list[memoryview]]) -> None:
+        self._sources = sources
+        self._sizes: dict[int, int] = {}
+
+    def _spread(self, number: int, data: memoryview) -> Iterator[tuple[memoryview, memoryview]]:
+        for source in self._sources(number):
+            yield source[: len(data)], data[: len(source)]
+            data = data[len(source) :]
+
+    def keep(self, number: int, data: memoryview) -> None:
+        if len(data) <= sum(map(len, self._sources(number))):
+            for source, part in self._spread(number, data):
+                copying.copy(source, part)
+            self._sizes[number] = len(data)
+
+    def read(self, number: int, out: memoryview) -> int | None:
+        if (size := self._sizes.get(number)) is not None:
+            for source, part in self._spread(number, out[:size]):
+                copying.copy(part, source)
+        return size
+
+
+class _FileSpool:
     def __init__(self, file: IO[bytes], room: int) -> None:
         self._file, self._room, self._end = file, room, 0
         self._kept: dict[int, tuple[int, int]] = {}
@@ -33,7 +67,6 @@ class Spool:
                 self._room = 0
 
     def read(self, number: int, out: memoryview) -> int | None:
-        """Returns the length, or None if it was not kept."""
         if number not in self._kept:
             return None
         offset, size = self._kept[number]
@@ -52,4 +85,4 @@ def spool_for(size: int) -> Iterator[Spool]:
             with contextlib.suppress(OSError):
                 free = shutil.disk_usage(tempfile.gettempdir()).free
                 file, room = resources.enter_context(tempfile.TemporaryFile(buffering=0)), min(size, MOST, free // 4)
-        yield Spool(file, room)
+        yield _FileSpool(file, room)

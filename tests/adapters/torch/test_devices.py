@@ -256,3 +256,42 @@ def test_the_states_of_an_early_release_go_back_by_number(monkeypatch):
     states = [torch.Generator().manual_seed(seed).get_state() for seed in (7, 8, 9)]
     device_generators.set_states({"cuda": [state.numpy() for state in states]})
     assert_same([generator.get_state() for generator in cards.generators], states[:2])
+
+
+@pytest.mark.parametrize("is_captured_inside", [False, True])
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+def test_a_captured_step_saves_on_time_and_resumes_exactly(is_captured_inside, tmp_path):
+    """As a CUDA graph does, the step here works on fixed addresses, and PyTorch sees nothing of it."""
+
+    def train(folder, steps):
+        weight = torch.nn.Parameter(torch.ones(3))
+        optimizer = torch.optim.SGD([weight], lr=torch.tensor(0.5), momentum=0.9)
+        state = {"w": weight, "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)}
+
+        def capture():
+            weight.sum().backward()
+            optimizer.step()
+            tensors = weight, weight.grad, optimizer.state[weight]["momentum_buffer"], optimizer.param_groups[0]["lr"]
+            return [tensor.detach().numpy() for tensor in tensors]
+
+        captured = None if is_captured_inside else capture()
+        with sk.Run(tmp_path / folder, state, every=2) as run:
+            values, gradient, momentum, rate = captured or capture()
+            for _ in run.steps(steps):
+                gradient[:] = values
+                momentum[:] = 0.9 * momentum + gradient
+                values -= rate * momentum
+                state["scheduler"].step()
+        return weight.tolist(), [step.step for step in run.checkpoints]
+
+    train("stopped", 4)
+    assert train("stopped", 8) == train("unbroken", 8) == (train("unbroken", 8)[0], [2, 4, 6, 8])
+
+
+def test_a_rate_that_two_groups_share_is_split_if_the_file_has_two(path):
+    def optimizer(*rates):
+        return torch.optim.SGD([{"params": [torch.nn.Parameter(torch.ones(1))], "lr": rate} for rate in rates])
+
+    sk.save(optimizer(torch.tensor(1.0), torch.tensor(2.0)), path)
+    sk.restore(target := optimizer(shared := torch.tensor(9.0), shared), path)
+    assert [float(group["lr"]) for group in target.param_groups] == [1, 2]

@@ -5,8 +5,8 @@ after its step. So each step notes the gradients that it used, by identity and v
 """
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -28,6 +28,19 @@ def _change_count(grad: torch.Tensor) -> int:
     return private.change_count(grad) + private.change_count(local(grad))
 
 
+_Noted: TypeAlias = dict[int, tuple[Any, int]]
+"""By `id`, a weak reference to each gradient, and how often it had been changed."""
+
+
+def _noted(grads: Iterable[torch.Tensor | None]) -> _Noted:
+    return {id(grad): (weakref.ref(grad), _change_count(grad)) for grad in grads if grad is not None}
+
+
+def _is_as_noted(grad: torch.Tensor | None, noted: _Noted) -> bool:
+    found = noted.get(id(grad))
+    return grad is not None and found is not None and found[0]() is grad and found[1] == _change_count(grad)
+
+
 class _Steps:
     """Hears of every optimizer's steps, so that one which enters the state later has been watched too."""
 
@@ -35,7 +48,7 @@ class _Steps:
         self.stepped: dict[int, torch.optim.Optimizer] = {}
         """By `id`, the optimizers that have stepped in this item."""
         self.has_compiled_step = False
-        self._used: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, int]]] = weakref.WeakKeyDictionary()
+        self._used: weakref.WeakKeyDictionary[Any, _Noted] = weakref.WeakKeyDictionary()
         self.hook = register_optimizer_step_post_hook(self._after_step)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -46,15 +59,11 @@ class _Steps:
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.stepped[id(optimizer)] = optimizer
-        grads = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
-        self._used[optimizer] = {id(grad): (weakref.ref(grad), _change_count(grad)) for grad in grads}
+        self._used[optimizer] = _noted(parameter.grad for parameter in parameters_of(optimizer))
 
     def is_pending(self, grad: torch.Tensor | None) -> bool:
-        if grad is None:
+        if grad is None or any(_is_as_noted(grad, used) for used in self._used.values()):
             return False
-        for by_id in self._used.values():
-            if (used := by_id.get(id(grad))) is not None and used[0]() is grad and used[1] == _change_count(grad):
-                return False
         return bool((private.sparse_values(grad) if grad.is_sparse else local(grad)).any())
 
 
@@ -65,7 +74,13 @@ class TorchGradients(Gradients):
         self._find_objects = find_objects
         self.look_again()
         self._steps, self._wrappers, self._pipelines = _Steps(), Wrappers(), SteadyBuffers()
+        self._note_gradients_at_start()
         self.begin_item()
+
+    def _note_gradients_at_start(self) -> None:
+        """A CUDA graph's backward pass and step fire no hook and count no change, so its gradients stay as these."""
+        grads = [each.grad for optimizer in self._optimizers for each in parameters_of(optimizer)]
+        self._at_start = _noted(grads)
 
     def look_again(self) -> None:
         objects = self._find_objects()
@@ -111,7 +126,9 @@ class TorchGradients(Gradients):
         stepped = {id(parameter) for each in self._steps.stepped.values() for parameter in parameters_of(each)}
         waiting = (each for optimizer in self._not_stepped() for each in parameters_of(optimizer))
         return self.are_unreachable() or any(
-            self._steps.is_pending(parameter.grad) for parameter in waiting if id(parameter) not in stepped
+            self._steps.is_pending(parameter.grad)
+            for parameter in waiting
+            if id(parameter) not in stepped and not _is_as_noted(parameter.grad, self._at_start)
         )
 
     def await_an_update(self) -> bool:
@@ -155,6 +172,7 @@ class TorchGradients(Gradients):
                     _fill_gradient(parameter, values)
                 else:
                     parameter.grad = None
+        self._note_gradients_at_start()
 
     def _ddp_wrappers(self, ranks: int) -> list[Any]:
         return self._wrappers.around(self._parameter_lists(), self._models, ranks) if ranks > 1 else []

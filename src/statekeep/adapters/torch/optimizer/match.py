@@ -11,7 +11,7 @@ from statekeep.adapters import shard
 from statekeep.adapters.base import WRAPPED_KEY, MatchContext
 from statekeep.adapters.shard import Shard
 from statekeep.adapters.torch.fsdp1 import finding
-from statekeep.adapters.torch.optimizer import hooks, kinds, live, parts, record
+from statekeep.adapters.torch.optimizer import hooks, kinds, live, parts, record, tensor_settings
 from statekeep.adapters.torch.optimizer.classes import Classes
 from statekeep.adapters.torch.optimizer.fit import Fit, Parameter
 from statekeep.adapters.torch.optimizer.layout import Layout
@@ -201,6 +201,7 @@ class OptimizerMatch:
     def apply(self) -> Any:
         if self._state is None:
             return self._optimizer
+        earlier_groups = [dict(group) for group in self._optimizer.param_groups]
         if self._is_regrouped:
             self._optimizer.param_groups.clear()
             for parameters in self._new_groups():
@@ -209,6 +210,8 @@ class OptimizerMatch:
         self._optimizer.load_state_dict(state[WRAPPED_KEY] if self._is_wrapped else state)
         for part in self._parts.values():
             part.undo_casts()
+        groups, name_of = self._optimizer.param_groups, self._context.name_of
+        tensor_settings.put_back(earlier_groups, groups, lambda tensor: name_of(tensor) is not None)
         return self._optimizer
 
 
