@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import statekeep as sk
-from statekeep.native.codecs import table
+from statekeep.native.codecs import planes, shuffle, table
 from statekeep.native.codecs.base import Codec
 from statekeep.native.codecs.planes import Planes
 from statekeep.runtime.buffers import BLOCK
-from support import assert_same
+from support import assert_same, module
 
 
 class Padded(Codec):
@@ -58,3 +58,17 @@ def test_the_reader_and_the_writer_take_a_chain_of_codecs_that_may_grow_a_block(
         assert_same(sk.load(path), state)
     with pytest.raises(sk.FormatError, match="codec 'chain', which is new"):
         sk.load(path)
+
+
+@pytest.mark.parametrize("has_extra", [False, True])
+@pytest.mark.parametrize("width", planes.WIDTHS)
+@pytest.mark.parametrize("size", [8, 128 << 10, 300_000, BLOCK])
+def test_planes_join_as_a_transposition_with_the_fast_extra_and_without(has_extra, width, size, monkeypatch):
+    if has_extra:
+        module("numcodecs")
+        assert shuffle._blosc() is not None
+    else:
+        monkeypatch.setattr(shuffle, "_blosc", lambda: None)
+    split = np.random.default_rng(0).integers(256, size=(width, size // width), dtype="u1")
+    shuffle.join(list(split), out := memoryview(bytearray(size)))
+    assert out == split.T.tobytes()

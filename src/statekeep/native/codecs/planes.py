@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from statekeep.native.codecs import shuffle
 from statekeep.native.codecs.base import Codec
 from statekeep.runtime import buffers, copying
-from statekeep.snapshot.dtypes import DType, NDArray
+from statekeep.snapshot.dtypes import DType
 
 WIDTHS = (1, 2, 4, 8)
 
-_CHUNK = copying.CHUNK // 2
 _SAMPLE = 2048
 _local = threading.local()
 
@@ -45,28 +45,6 @@ def _zstd() -> Any:
     return _local
 
 
-def _split(block: memoryview, planes: NDArray) -> None:
-    width = len(planes)
-    words = np.frombuffer(block, f"<u{width}")
-    step = _CHUNK // width
-    for at in range(0, len(words), step):
-        chunk = words[at : at + step]
-        for byte in range(width):
-            np.copyto(planes[byte, at : at + step], chunk >> 8 * byte if byte else chunk, casting="unsafe")
-
-
-def _join(planes: list[NDArray], out: memoryview) -> None:
-    width = len(planes)
-    words = np.frombuffer(out, f"<u{width}")
-    step = _CHUNK // width
-    for at in range(0, len(words), step):
-        chunk = words[at : at + step]
-        chunk[:] = planes[-1][at : at + step]
-        for plane in planes[-2::-1]:
-            chunk <<= 8
-            chunk |= plane[at : at + step]
-
-
 class Planes(Codec):
     """A block that would not shrink is stored as it is, which its length shows. So `decode` needs its exact size."""
 
@@ -79,7 +57,7 @@ class Planes(Codec):
         compress = _zstd().compress
         with buffers.scratch(len(block)) as spare:
             planes = np.frombuffer(spare, np.uint8).reshape(self.width, -1)
-            _split(block, planes)
+            shuffle.split(block, planes)
             parts = []
             for plane in planes:
                 sample = plane[:: len(plane) // _SAMPLE | 1].tobytes()
@@ -109,7 +87,7 @@ class Planes(Codec):
                 if length != count:
                     plane = _inflate(plane, spare[byte * count : (byte + 1) * count])
                 planes.append(np.frombuffer(plane, np.uint8))
-            _join(planes, out)
+            shuffle.join(planes, out)
         return len(out)
 
 
