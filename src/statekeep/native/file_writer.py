@@ -1,5 +1,8 @@
 """Write one statekeep file: threads hash each block where nothing can change it any more, and send it on."""
 
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from typing import cast
 
 from xxhash import xxh3_128, xxh3_128_digest
@@ -19,8 +22,8 @@ from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.base import Place
 from statekeep.storage.files import Writer
 
-_BATCHES_AT_ONCE = 4
-"""In one write from the staging buffer. Each call takes the GIL from training once more."""
+_SPAN = 16 * BLOCK
+"""Of one write from the staging buffer. Each call takes the GIL from training once more."""
 
 
 def write(snapshot: Snapshot, dest: Destination, *, atomic: bool = True, replaces: Place | None = None) -> str:
@@ -116,18 +119,26 @@ class _FileWriter:
         for block, (_, _, size) in enumerate(batch.blocks, batch.first_block):
             self._hashes[block] = xxh3_128_digest(data[position : (position := position + size)])
 
+    def _write_image(self, writer: Writer, data: memoryview) -> None:
+        """One thread hashes, which is quicker than a disk and leaves the other cores to training. The rest write."""
+
+        def hash_all() -> None:
+            for batch in self._layout.batches:
+                threads.raise_if_cancelled()
+                self._hash_in_place(batch, data)
+
+        def write_span(low: int, high: int) -> None:
+            writer.write_at(self._header_size + low, data[low:high])
+            progress.advance(high - low)
+
+        edges = [0, *range(_SPAN - self._layout.lead, len(data), _SPAN), len(data)]
+        tasks: list[Callable[[], None]] = [hash_all, *(partial(write_span, *span) for span in pairwise(edges))]
+        threads.for_each(tasks, lambda task: task(), self._threads if len(data) > BLOCK else 1)
+
     def write_header_last(self, writer: Writer) -> str:
         """For a place with random writes."""
         batches, turns, end = self._layout.batches, threads.Turns(), self._header_size
         writer.expect(self._max_size, exact=not self._layout.codecs)
-
-        def write_staged(first: int) -> None:
-            assert self._image is not None
-            for batch in batches[first : first + _BATCHES_AT_ONCE]:
-                self._hash_in_place(batch, self._image)
-            data = self._image[batches[first].offset : batch.offset + batch.size]
-            writer.write_at(self._header_size + batches[first].offset, data)
-            progress.advance(len(data))
 
         def write_unencoded(batch: Batch) -> None:
             with writer.range_at(self._header_size + batch.offset, batch.size) as out:
@@ -145,7 +156,7 @@ class _FileWriter:
                 writer.write_at(offset, buffer[:size])
 
         if self._image is not None:
-            threads.for_each(range(0, len(batches), _BATCHES_AT_ONCE), write_staged, self._threads)
+            self._write_image(writer, self._image)
         else:
             threads.for_each(batches, write_encoded if self._layout.codecs else write_unencoded, self._threads)
         header, checksum = self._final_header()

@@ -63,7 +63,7 @@ def stateful_objects(state: object) -> list[Any]:
     return [live.owner for live in walker.live.values() if live.owner is not None]
 
 
-class _Captured(msgspec.Struct):
+class _Captured(msgspec.Struct, gc=False):
     array: Node
     first_name: str | None
     value: object

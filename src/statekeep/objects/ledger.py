@@ -1,6 +1,7 @@
 """The running account of a match: what was found, and what is to be read."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -137,9 +138,10 @@ class Ledger:
             self.findings.cast.append(name)
         if (boxes := target.array.boxes) is not None:
             self.findings.sharded[name] = boxes
+        pieces = target.pieces
         if not target.replaces:
-            self.undo.in_place[name] = target.pieces
-        self._reads += [(array, piece) for piece in target.pieces]
+            self.undo.in_place[name] = pieces
+        self._reads += zip(itertools.repeat(array), pieces)
         self.note_restored(name)
 
     def plan_build(self, name: str | None, node: Node, current: object) -> Callable[[], Any]:

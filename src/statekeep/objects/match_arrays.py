@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Hashable, Set
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from statekeep.adapters.base import ArrayType, DoesNotFit
 from statekeep.objects import casts, updates
@@ -16,13 +18,13 @@ from statekeep.snapshot.tree import Branch, Node
 _ABSENT: Node = object()
 
 
-class _Place(NamedTuple):
+class _Place(msgspec.Struct):
     name: str
     stored: Node
     mode: Mode
 
 
-class _Matched(NamedTuple):
+class _Matched(msgspec.Struct):
     place: _Place
     stored: Node
     """As it is read, after any conversion."""

@@ -20,6 +20,8 @@ _WRITABLE = 0x200
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
+_address_space: memoryview = _from_memory(1, sys.maxsize, _WRITABLE)
+"""From address 1 on. Slicing it is several times as quick as making each view through ctypes."""
 _pool: list[memoryview] = []
 
 
@@ -72,8 +74,7 @@ def touch(buffer: memoryview) -> None:
 
 def at_address(address: int, size: int) -> memoryview:
     """Writable memory that something else owns. Keep the owner alive for as long as the view."""
-    view: memoryview = _from_memory(address, size, _WRITABLE)
-    return view
+    return _address_space[address - 1 : address - 1 + size]
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
