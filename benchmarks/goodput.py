@@ -108,7 +108,7 @@ def main():
             for number, (name, (work, settings)) in enumerate(savers.items()):
                 environment, resumed[name].value = server.environment_for(links[name].port), -1
                 arguments = environment, options.megabytes, work, f"{BUCKET}/{number}", resumed[name], settings
-                jobs.append(context.Process(target=launch, args=arguments))
+                jobs.append(context.Process(target=launch, args=arguments, daemon=True))
                 jobs[-1].start()
             started = time.monotonic()
             while not is_over(time.monotonic() - started):

@@ -160,7 +160,7 @@ def test_a_drained_step_is_read_locally_unless_that_copy_is_damaged(job, monkeyp
 
 
 @pytest.mark.parametrize("loss", ["the folder", "a file", "a bit", "the manifest's bit"])
-def test_a_local_loss_costs_only_the_undrained_steps(loss, job, link):
+def test_a_local_loss_costs_only_the_undrained_steps(loss, job, link, caplog):
     killed_with_undrained_steps(job, link, drained=2, last=3)
     (step,) = job.local.glob("*/step_00000003-*")
     {
@@ -172,6 +172,7 @@ def test_a_local_loss_costs_only_the_undrained_steps(loss, job, link):
     assert job.train(5) == 2
     assert job.local_steps() == [5]
     assert not step.exists()
+    assert loss == "the folder" or step.name in caplog.text
 
 
 def test_a_damaged_step_that_has_half_filled_the_state_is_no_fresh_start(job, link):
@@ -233,10 +234,12 @@ def test_a_future_that_the_run_has_given_up_does_not_come_back(how, job, link):
         assert sk.load(job.folder / "step_00000009")["n"] == 9  # It is set aside, as a drained one would be.
 
 
-def test_undrained_steps_count_for_best_and_for_refusing_to_start_afresh(job, link):
+def test_undrained_steps_count_for_refusing_to_start_afresh(job, link):
     killed_with_undrained_steps(job, link, drained=0, last=2)
-    with pytest.raises(sk.CheckpointError, match="holds steps, and resume is False"):
+    with pytest.raises(sk.CheckpointError, match="steps in its local tier.*remove its local-tier.json"):
         job.train(3, resume=False)
+    (job.folder / "local-tier.json").unlink()
+    assert job.train(3, resume=False) is None
 
 
 def test_a_signal_waits_for_the_drain(job, link):
@@ -321,3 +324,54 @@ def test_unchanged_arrays_are_linked_in_both_tiers(background, job, link):
 def test_local_is_a_path():
     with pytest.raises(ValueError, match="each machine's own disk"):
         sk.Run("run", local="s3://bucket/fast")
+
+
+@pytest.mark.parametrize(("resume", "expected"), [("best", 6), (6, 6), (3, 3), ("latest", 10)])
+def test_a_launch_with_another_keep_drains_what_the_last_one_wanted(resume, expected, job, link):
+    def work():
+        link.open.set()
+        with job.enter(keep=sk.Keep(last=1, best=1, metric="loss", every=4)) as run:
+            for step in job.steps(run, 99):
+                if step == 3:
+                    run.wait()
+                    link.open.clear()
+                    link.reached.clear()
+                assert step < 4 or link.reached.wait(60)
+                run.report(loss=abs(step - 6))
+                if step == 11:
+                    run._entered().checkpointer.wait()
+                    os._exit(9)
+
+    assert in_a_child(work) == 9
+    if resume == "latest":  # The promise outlasts a launch that never heard of it.
+        assert in_a_child(lambda: (launch := job.enter(), launch.__enter__(), os._exit(9))) == 9
+    link.open.set()
+    assert job.train(12, resume=resume) == expected
+    assert resume != "latest" or {4, 6, 8} < set(job.drained())
+
+
+def test_no_step_is_pruned_before_on_save_has_had_it(job, link):
+    loaded = []
+    with job.enter(every=None, keep=sk.Keep(last=1), on_save=lambda step: loaded.append(sk.load(step)["n"])) as run:
+        for job.state["n"] in (1, 2):
+            run.save(job.state["n"])
+            assert link.reached.wait(60)
+        link.open.set()
+    assert (loaded, job.drained()) == ([1, 2], [2])
+
+
+def test_a_local_copy_mends_a_step_that_lacks_a_file_and_vouches_for_no_other(job):
+    job.train(2, every=None), job.train(3)
+    (model,) = (job.folder / "step_00000003").glob("model-*")
+    model.unlink()
+    assert job.train(3) == 3
+    assert sk.verify(model.parent)
+    flip(model, -1)
+    assert job.train(3, keep=sk.Keep(last=1)) == 3
+    assert job.drained() == [2, 3]
+
+
+def test_a_step_that_the_user_has_set_aside_stays_so(job):
+    job.train(2, every=None), job.train(3)
+    (job.folder / "step_00000003" / "SET-ASIDE.txt").write_text("It went wrong here.")
+    assert job.train(2) == 2

@@ -1,5 +1,6 @@
 """A run's folder: which step to resume, what to call the next, and which to remove. Only rank 0 uses this."""
 
+import collections
 import contextlib
 import itertools
 import logging
@@ -81,9 +82,11 @@ class History:
         """The run's own steps, oldest first. It changes no others."""
         self.undrained: list[StoredStep] = []
         """The run's steps that only its local tier has so far."""
+        self.unannounced: collections.deque[StoredStep] = collections.deque()
+        """The steps that the program has yet to hear of. None is pruned until it has."""
         self._run_id = os.urandom(8).hex()
         self._serial = self._last_noted_serial = 0
-        self._highest = -1
+        self._highest, self._has_held_steps = -1, False
         self._has_warned_of: set[str] = set()
 
     def lock(self) -> None:
@@ -154,10 +157,13 @@ class History:
             "Repair one, or use a new folder to start afresh."
         )
 
-    def note_resumed(self, name: str, failures: dict[str, str], with_nan: list[str] | None) -> StepRecord:
+    def note_resumed(
+        self, name: str, failures: dict[str, str], with_nan: list[str] | None, *, is_read_in_place: bool = True
+    ) -> StepRecord:
         """Now that a step has loaded, prune, and set aside the damaged steps and any later ones.
 
-        `with_nan` is given if the step has only now been searched for NaN.
+        `with_nan` is given if the step has only now been searched for NaN. If it was read from local copies, the
+        folder's own may be damaged, so nothing is pruned for its sake.
         """
         found = self._at_start
         resumed = next(step for step in (*self.undrained, *found.steps, *found.duplicates) if step.place.name == name)
@@ -185,7 +191,8 @@ class History:
                 and any(s.number == step.number for s in self._steps)
             ):
                 self._remove(step)  # An earlier save of a step that was then saved under another name.
-        self.prune()  # This comes first, since on a full disk nothing can be set aside.
+        if is_read_in_place:
+            self.prune()  # This comes first, since on a full disk nothing can be set aside.
         for other, reason in reasons.items():
             if not (place := self.folder / other).is_link():
                 self.check_lock()
@@ -325,7 +332,10 @@ class History:
     def prune(self) -> list[StoredStep]:
         """Returns the steps that were removed."""
         removed = []
-        for step in self.to_prune():
+        held = {step.save for step in self.unannounced.copy()}
+        unwanted = self.to_prune()
+        self._has_held_steps = any(step.save in held for step in unwanted)
+        for step in [step for step in unwanted if step.save not in held]:
             if step.metrics:
                 self.warn_if_metric_is_unreported()
             if self._remove(step):
@@ -333,6 +343,10 @@ class History:
                 removed.append(step)
                 log.info("statekeep: pruned step %d in %s", step.number, printable(step.place))
         return removed
+
+    def prune_what_was_held(self) -> None:
+        if self._has_held_steps:
+            self.prune()
 
     def _remove(self, step: StoredStep) -> bool:
         try:

@@ -52,7 +52,7 @@ class Resumer:
                 self._group.on_leader("resume", self._give_up_local_steps)
             return resumed
         resumed, damaged = None, None
-        if (newest := tier.survey()) is not None and which == "latest":
+        if (newest := tier.survey(which)) is not None:
             self._look_at_first_state(newest.record, will_be_restored=True)
             resumed, damaged = self._try(tier.folder / newest.name, newest.record), newest.name
         if resumed is None:
@@ -102,7 +102,9 @@ class Resumer:
         with_nan = None
         if self._nan_alarm.is_on and record.has_nan is None:
             with_nan = self._names_with_nan(lambda: trees.arrays(self._restorer.own_tree()))
-        note_resumed = functools.partial(history.note_resumed, place.name, self._failures, with_nan)
+        note_resumed = functools.partial(
+            history.note_resumed, place.name, self._failures, with_nan, is_read_in_place=is_last_try
+        )
         record.has_nan = group.on_leader("resume", note_resumed, StepRecord).has_nan
         if record.has_nan:
             self._nan_alarm.warn_of_resuming(record.step, history.newest_without_nan())

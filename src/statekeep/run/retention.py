@@ -77,9 +77,12 @@ def to_prune(keep: Keep, steps: Sequence[StoredStep]) -> list[StoredStep]:
     return [step for step in steps if step not in kept and not (keep.every and step.number % keep.every == 0)]
 
 
+def best_and_milestones(keep: Keep, steps: Sequence[StoredStep]) -> set[StoredStep]:
+    keeps_all = keep.last is None and keep.best is None and keep.every is None
+    ranking = dataclasses.replace(keep, best=1) if keeps_all and keep.metric else keep  # So that `run.best` is right.
+    return {*_best(ranking, steps), *(step for step in steps if keep.every and step.number % keep.every == 0)}
+
+
 def never_skipped(keep: Keep, steps: Sequence[StoredStep]) -> set[StoredStep]:
     """The steps that a drain must not pass over: all that survive for anything but being among the last few."""
-    keeps_all = keep.last is None and keep.best is None and keep.every is None
-    best = 1 if keeps_all and keep.metric else keep.best  # So that `run.best` is right.
-    milestones = {step for step in steps if keep.every and step.number % keep.every == 0}
-    return milestones | kept_by_comparison(dataclasses.replace(keep, last=1, best=best), steps)
+    return best_and_milestones(keep, steps) | kept_by_comparison(Keep(), steps) if steps else set()

@@ -1,6 +1,5 @@
 """The checkpointer for a folder of numbered steps, on every rank together."""
 
-import collections
 import contextlib
 import copy
 import functools
@@ -16,9 +15,7 @@ from statekeep.distributed import save as joint
 from statekeep.distributed import shared_folder
 from statekeep.distributed.group import Group
 from statekeep.distributed.save import JointSave
-from statekeep.errors import (
-    printable,
-)
+from statekeep.errors import printable
 from statekeep.native.destination import Destination
 from statekeep.native.folder_writer import LinkSource
 from statekeep.native.steps import LATER_KEY, RUN_KEY, StoredStep
@@ -35,7 +32,7 @@ from statekeep.run.settings import Settings
 from statekeep.run.state.fingerprints import fingerprints_of
 from statekeep.run.state.weights_copy import WeightsCopy
 from statekeep.run.step import public_step
-from statekeep.run.tier.drain import Listeners, queue_for_drains_to
+from statekeep.run.tier.drain import queue_for_drains_to
 from statekeep.run.tier.tier import LocalTier
 from statekeep.runtime import threads
 from statekeep.runtime.cpu_time import CpuMeter
@@ -60,10 +57,10 @@ class StepCheckpointer(Checkpointer):
             self.restorer = Restorer(state, group, settings)
         self._nan_alarm = NanAlarm(settings.on_nan, is_leader=group.rank == 0)
         self._tier: LocalTier | None = None
-        self._unannounced: collections.deque[StoredStep] = collections.deque()
         self.background_cpu = CpuMeter()
         """Of its writes and drains."""
         self.seconds_waited = 0.0
+        self._is_announcing = False
         self._known_arrays: set[str] = set()
         """The names of the arrays that this rank has had so far."""
         self._lost_objects: set[str] = set()
@@ -79,7 +76,7 @@ class StepCheckpointer(Checkpointer):
         group.on_leader("lock the run's folder", history.lock)
         shared_folder.check_on_entering(group, history.folder, LOCK)
         if settings.local is not None:
-            self._tier = LocalTier(history, group, settings, Listeners(self.background_cpu, self._unannounced.append))
+            self._tier = LocalTier(history, group, settings, self.background_cpu)
         resumer = Resumer(history, group, self.restorer, self._nan_alarm, self._capture)
         resumed = resumer.resume(resume, settings.start_from, self._tier)
         self._known_arrays.update(resumer.first_arrays or (), self.restorer.array_names)
@@ -208,7 +205,7 @@ class StepCheckpointer(Checkpointer):
         if self._tier is not None:
             self._tier.note_committed(step, job.group, channel)
         elif self.group.rank == 0:
-            self._unannounced.append(step)
+            self._history.unannounced.append(step)
             with awaited():  # The other ranks may be at the next save point before it has pruned.
                 self._history.note_saved(step)
         self._nan_alarm.note_saved(step.number, saved.outcome.new_nan, self._history.newest_without_nan())
@@ -226,16 +223,24 @@ class StepCheckpointer(Checkpointer):
     def announce(self) -> None:
         """Tell the program of steps that have become durable. Call this from the training thread; it never waits."""
         is_writing = self._write is not None and not self._write.has_ended
-        while self._unannounced and (self._tier is not None or not is_writing):
-            step = self._unannounced.popleft()
-            if self._settings.on_save is not None:
-                generators = adapters.generator_states()
-                try:
-                    self._settings.on_save(public_step(step))
-                finally:  # When a write ends is chance, so what the callback draws must not reach training.
-                    adapters.set_generator_states(generators)
+        unannounced = self._history.unannounced
+        while unannounced and (self._tier is not None or not is_writing) and not self._is_announcing:
+            self._is_announcing = True  # The callback may call the run.
+            try:
+                self._call_on_save(unannounced[0])
+            finally:
+                self._is_announcing = False
+                unannounced.popleft()
         if not is_writing:
             self._nan_alarm.warn_if_noted()
+
+    def _call_on_save(self, step: StoredStep) -> None:
+        if self._settings.on_save is not None:
+            generators = adapters.generator_states()
+            try:
+                self._settings.on_save(public_step(step))
+            finally:  # When a write ends is chance, so what the callback draws must not reach training.
+                adapters.set_generator_states(generators)
 
     def wait(self) -> None:
         """For the last write, which with a local tier is not yet in the run's folder."""
@@ -259,6 +264,7 @@ class StepCheckpointer(Checkpointer):
         self.wait()
         if self._tier is not None:
             self._tier.drain.wait()
+            self._history.prune_what_was_held()
 
     def relabel(self, step: int, labels: Labels) -> None:
         self.wait()

@@ -13,7 +13,7 @@ from statekeep.native.folder_writer import writer_of
 from statekeep.native.manifest import FileRecord, FolderManifest, StepRecord
 from statekeep.native.steps import Scan, StoredStep
 from statekeep.run.history import History
-from statekeep.run.retention import Keep, never_skipped
+from statekeep.run.retention import Keep, best_and_milestones, never_skipped
 from statekeep.run.tier.claim import Claim
 from statekeep.run.tier.machine import Found
 from statekeep.storage.base import Path
@@ -26,8 +26,11 @@ class LocalStep:
     senders: dict[int, list[FileRecord]]
     """Its data files, by the rank that is to drain them."""
     is_on_every_machine: bool = False
-    drained: StoredStep | None = None
-    """Its copy in the run's folder, whose record may be an earlier one."""
+    is_promised: bool = False
+    """Whether it is to be drained whatever this launch's `Keep` says."""
+    name_in_folder: str | None = None
+    drained_serial: int = 0
+    """Of the record that the run's folder has with all its files, which may be an earlier one."""
 
     @property
     def name(self) -> str:
@@ -35,7 +38,7 @@ class LocalStep:
 
     @property
     def is_drained(self) -> bool:
-        return self.drained is not None and self.drained.record.serial >= self.stored.record.serial
+        return self.drained_serial >= self.stored.record.serial
 
     def manifest_with(self, record: StepRecord) -> bytes:
         contents = folders.decode(self.manifest, FolderManifest, self.name)
@@ -60,6 +63,7 @@ def just_saved(place: Path) -> LocalStep:
 def whole_steps(local: Path, claim: Claim, surveys: Mapping[int, Mapping[str, Found]], scan: Scan) -> list[LocalStep]:
     """Those that the claim covers, and whose every file some machine has. `surveys` is by the keepers' ranks."""
     in_folder = {step.save: step for step in scan.steps + scan.duplicates if not step.is_users}
+    set_aside = " ".join(name for place in scan.set_aside for name in place.names())
     whole = []
     for name in filter(claim.covers, sorted({name for survey in surveys.values() for name in survey})):
         found = {rank: survey[name] for rank, survey in surveys.items() if name in survey}
@@ -67,11 +71,15 @@ def whole_steps(local: Path, claim: Claim, surveys: Mapping[int, Mapping[str, Fo
             continue
         manifest, summary = newest
         holders = {file: rank for rank, each in found.items() for file in each.files}
-        if all(file.name in holders for file in summary.files):
+        if all(file.name in holders for file in summary.files) and summary.save not in set_aside:
             step = LocalStep(StoredStep(local / name, summary.run, summary.save), manifest, {})
             for file in summary.files:
                 step.senders.setdefault(holders[file.name], []).append(file)
-            step.is_on_every_machine, step.drained = len(surveys) == 1, in_folder.get(summary.save)
+            step.is_on_every_machine = len(surveys) == 1
+            if (copy := in_folder.get(summary.save)) is not None:
+                step.name_in_folder = copy.place.name
+                if set(copy.place.names()).issuperset(file.name for file in summary.files):
+                    step.drained_serial = copy.record.serial
             whole.append(step)
     return sorted(whole, key=lambda step: step.stored.record.serial)
 
@@ -113,11 +121,20 @@ class Backlog:
         with self._lock:
             self._history.undrained = [step.stored for step in steps if not step.is_drained]
             known = self._history.in_both_tiers(self.in_folder)
-            wanted = never_skipped(self._keep, known) if known else set()
+            promised = {step.stored for step in steps if step.is_promised}
+            wanted = never_skipped(self._keep, known) | promised.intersection(known)
             pending = [step for step in steps if step.stored in wanted and not step.is_drained]
             kept = [step for step in steps if step in (*pending, self._draining, steps[-1])]
             self._to_remove += [step.name for step in (*self._steps, *steps) if step not in kept]
             self._steps, self._history.undrained = kept, [step.stored for step in pending]
+
+    def inherit(self, steps: Sequence[LocalStep], earlier_keeps: Sequence[Keep], *, skips_none: bool) -> None:
+        self._history.undrained = [step.stored for step in steps if not step.is_drained]
+        known = self._history.in_both_tiers(self.in_folder)
+        promised = {step for keep in earlier_keeps for step in best_and_milestones(keep, known)}
+        for step in steps:
+            step.is_promised = skips_none or step.stored in promised
+        self.set_steps(steps)
 
     def add(self, step: LocalStep) -> None:
         with self._lock:

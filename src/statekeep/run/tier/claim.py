@@ -9,12 +9,13 @@ import msgspec
 import xxhash
 
 from statekeep.native.manifest import StepRecord
+from statekeep.run.retention import Keep
 from statekeep.storage.base import Path
 
 FILE = "local-tier.json"
 """It is not hidden, so that `rm folder/*` removes it with the steps."""
 
-STEP_FOLDER = re.compile(r"step_\d+-(?P<launch>[0-9a-f]{8})-\d+")
+STEP_FOLDER = re.compile(r"step_(?P<step>\d+)-(?P<launch>[0-9a-f]{8})-\d+")
 
 
 class Claim(msgspec.Struct):
@@ -24,9 +25,11 @@ class Claim(msgspec.Struct):
     """Random, of the last launch. Its steps have it in their names."""
     inherited: list[str] = []
     """The steps of earlier launches that the last one went on from."""
+    keeps: list[Keep] = []
+    """The rules under which those steps were saved. What they wanted is drained, whatever a later launch's are."""
 
-    def next_launch(self, inherited: list[str]) -> "Claim":
-        return Claim(self.run, os.urandom(4).hex(), inherited)
+    def next_launch(self, inherited: list[str], keeps: list[Keep]) -> "Claim":
+        return Claim(self.run, os.urandom(4).hex(), inherited, list(dict.fromkeys(keeps)))
 
     def covers(self, name: str) -> bool:
         match = STEP_FOLDER.fullmatch(name)

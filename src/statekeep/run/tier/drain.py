@@ -6,7 +6,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -29,12 +29,6 @@ _LOSS: Any = str | None
 
 def queue_for_drains_to(folder: Path) -> WriteQueue:
     return queue_named((_PURPOSE, folder.canonical()))
-
-
-class Listeners(NamedTuple):
-    meter: cpu_time.CpuMeter
-    on_drained: Callable[[StoredStep], None]
-    """On rank 0, in the drain's thread."""
 
 
 class _Order(msgspec.Struct):
@@ -74,15 +68,13 @@ class Drain:
         backlog: Backlog,
         machine: MachineFolder,
         group: Group,
-        listeners: Listeners,
+        meter: cpu_time.CpuMeter,
         *,
         links: bool,
     ) -> None:
         self._history, self._backlog, self._machine, self._links = history, backlog, machine, links
-        self._group, self._channel = (
-            copy.copy(group),
-            group.lasting_channel(),
-        )  # It may outlive the run, as a write may.
+        self._group = copy.copy(group)  # It may outlive the run, as a write may.
+        self._channel = group.lasting_channel()
         self._queue = queue_for_drains_to(history.folder)
         self._lock = threading.RLock()
         self._requests, self._is_running = 0, False
@@ -90,7 +82,7 @@ class Drain:
         """By their checksums, this rank's files of the step that was drained last."""
         self._loss: str | None = None
         self.error: Exception | None = None
-        self._listeners = listeners
+        self._meter = meter
 
     def request(self) -> None:
         """Drain whatever the backlog holds by now."""
@@ -129,7 +121,7 @@ class Drain:
         while True:
             served = self._requests
             try:
-                with cpu_time.counted(self._listeners.meter):
+                with cpu_time.counted(self._meter):
                     served = self._requests_of_all()
                     if self._drain_one():
                         continue
@@ -174,7 +166,7 @@ class Drain:
         resources.callback(self._backlog.end_drain)
         stored = step.stored
         history.check_lock()
-        name = step.drained.place.name if step.drained else history.name_for(stored.record)
+        name = step.name_in_folder or history.name_for(stored.record)
         dest = StoredStep(history.folder / name, msgspec.structs.replace(stored.record, folder=name), stored.save)
         transaction = resources.enter_context(commit.Transaction(dest.place, stored.save))
         transaction.begin(overwrite=True)
@@ -212,14 +204,14 @@ class Drain:
             chosen.transaction.commit(chosen.manifest, names, overwrite=True, read_only=False, guard=history.check_lock)
         seconds = time.perf_counter() - started
         log.info("statekeep: drained step %d to %s: time %.3f s", dest.number, printable(dest.place), seconds)
+        if step.name_in_folder is None:
+            history.unannounced.append(dest)
         if self._backlog.in_folder is None:
             history.note_saved(dest)
         else:
             self._backlog.in_folder.append(dest)
-        is_new, step.drained = step.drained is None, dest
+        step.name_in_folder, step.drained_serial = dest.place.name, dest.record.serial
         resources.close()
-        if is_new:
-            self._listeners.on_drained(dest)
         return _Outcome(self._backlog.take_names_to_remove(), None)
 
 

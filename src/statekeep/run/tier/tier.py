@@ -6,17 +6,18 @@ from typing import Any
 import msgspec
 
 from statekeep.distributed.group import Group
-from statekeep.errors import warn
+from statekeep.errors import CheckpointError, warn
 from statekeep.native.folder import MANIFEST
 from statekeep.native.manifest import StepRecord
 from statekeep.native.steps import StoredStep
-from statekeep.run.history import History, Labels, NextSave
+from statekeep.run.history import History, Labels, NextSave, log
 from statekeep.run.settings import Settings
 from statekeep.run.tier import backlog as backlogs
 from statekeep.run.tier import claim as claims
 from statekeep.run.tier.backlog import Backlog
-from statekeep.run.tier.drain import Drain, Listeners
+from statekeep.run.tier.drain import Drain
 from statekeep.run.tier.machine import Found, MachineFolder
+from statekeep.runtime.cpu_time import CpuMeter
 from statekeep.storage.base import Path
 from statekeep.storage.local.path import LocalPath
 
@@ -41,7 +42,7 @@ class _Tidying(msgspec.Struct):
 
 
 class LocalTier:
-    def __init__(self, history: History, group: Group, settings: Settings, listeners: Listeners) -> None:
+    def __init__(self, history: History, group: Group, settings: Settings, meter: CpuMeter) -> None:
         """After the run's folder has been locked. Follow it with `survey`, a resume, and `begin`."""
         assert settings.local is not None
         group.check_background_saves("Leave local out")
@@ -50,8 +51,8 @@ class LocalTier:
         name = group.on_leader(_PURPOSE, lambda: self._claim.local_folder(history.folder), str)
         self._machine = MachineFolder(LocalPath(settings.local.replace("{rank}", str(group.rank))) / name, group)
         self.folder = self._machine.path
-        self._backlog = Backlog(history, settings.keep)
-        self.drain = Drain(history, self._backlog, self._machine, group, listeners, links=self._links)
+        self._backlog, self._keep = Backlog(history, settings.keep), settings.keep
+        self.drain = Drain(history, self._backlog, self._machine, group, meter, links=self._links)
         self._surveys: dict[int, dict[str, Found]] = {}
         self._read_by_replay: list[str] = []
         """Folders that stay until a step has been saved, since they hold files of the one that was resumed."""
@@ -59,24 +60,38 @@ class LocalTier:
 
     # Entering.
 
-    def survey(self) -> Undrained | None:
+    def survey(self, resume: str | int | bool) -> Undrained | None:
         """Find what the last launch left. This scans the run's folder."""
         with self._group.together(_PURPOSE) as exchange:
             answers = None
             if (surveys := exchange.gather(self._machine.survey(), _SURVEY)) is not None:
                 self._surveys = {rank: survey for rank, survey in enumerate(surveys) if survey is not None}
-                answers = [self._take_over()] * len(surveys)
+                answers = [self._take_over(resume)] * len(surveys)
             return exchange.scatter(answers, _UNDRAINED)
 
-    def _take_over(self) -> Undrained | None:
+    def _take_over(self, resume: str | int | bool) -> Undrained | None:
         scan, backlog = self._history.scan(), self._backlog
         backlog.in_folder = list(scan.steps)
-        backlog.set_steps(backlogs.whole_steps(self.folder, self._claim, self._surveys, scan))
+        whole = backlogs.whole_steps(self.folder, self._claim, self._surveys, scan)
+        self._log_later_steps_than([*scan.steps, *(step.stored for step in whole)])
+        backlog.inherit(whole, self._claim.keeps, skips_none=resume != "latest")
+        if resume is False and self._history.undrained:
+            raise CheckpointError(
+                f"{self._history.folder} has steps in its local tier, {self.folder}, and resume is False. Use a new "
+                f"folder, or remove its {claims.FILE} to give those up."
+            )
         step = backlog.last
-        if step is None or step.is_drained or not step.is_on_every_machine:
+        if resume != "latest" or step is None or step.is_drained or not step.is_on_every_machine:
             return None
         is_newest = step.stored is self._history.in_both_tiers(backlog.in_folder)[-1]
         return Undrained(step.name, step.stored.record) if is_newest else None
+
+    def _log_later_steps_than(self, whole: list[StoredStep]) -> None:
+        newest = max((step.number for step in whole), default=-1)
+        for name in sorted({name for survey in self._surveys.values() for name in survey}):
+            if (match := claims.STEP_FOLDER.fullmatch(name)) and int(match["step"]) > newest:
+                reason = "these machines do not have all of it" if self._claim.covers(name) else "the run gave it up"
+                log.warning("statekeep: passing over %s in the local tier: %s", name, reason)
 
     def drain_now(self, *, without: str | None) -> None:
         """Put all that is whole into the run's folder, and scan that again. `without` is a step that is damaged."""
@@ -110,7 +125,8 @@ class LocalTier:
             copies = {name for name, each in found for save in saves if any(save in file for file in each.files)}
             self._read_by_replay = sorted(copies.difference(backlog.names))
             inherited = [*backlog.names, *filter(self._claim.covers, self._read_by_replay)]
-            self._claim = self._claim.next_launch(inherited)
+            earlier_keeps = self._claim.keeps if backlog.names else []
+            self._claim = self._claim.next_launch(inherited, [*earlier_keeps, self._keep])
             history.check_lock()
             claims.write(history.folder, self._claim)
             return sorted({name for name, _ in found}.difference(backlog.names, copies))
