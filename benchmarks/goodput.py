@@ -1,16 +1,18 @@
 """The share of wall time that is useful training, for a job that saves to a slow bucket and is killed at random.
 
-Each saver has a job, a link to one MinIO server and a throttle of its own. They run side by side, and are killed at the
-same moments. A step sleeps, as a host does while its GPU works, so the jobs do not compete for the cores. A step is
-useful if the last checkpoint holds it. A launch is a fork, so it has no start-up time, which would be the same for all.
+Each saver has a job, a link to one MinIO server and a throttle of its own. They run side by side, a second apart, and
+are killed after the same lifetimes. A step sleeps, as a host does while its GPU works, so the jobs hardly compete for
+the cores. A step is useful if the last checkpoint holds it. The clock stops while a job starts up.
 """
 
-import contextlib
+import concurrent.futures
 import datetime
 import multiprocessing
 import os
+import pathlib
 import random
 import shutil
+import tempfile
 import time
 import warnings
 
@@ -19,7 +21,7 @@ import obstore.fsspec
 import peers
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 
 import statekeep as sk
 from support.proxy import Proxy
@@ -51,6 +53,8 @@ def with_statekeep(url, state, resumed, **options):
 def with_dcp(url, state, resumed, interval):
     """It has two folders, and writes to the older. One is whole while it has `.metadata`, which is written last."""
     obstore.fsspec.register("s3")
+    write = obstore.fsspec.BufferedFile.write  # It keeps the memory that it is given, which torch.save then reuses.
+    obstore.fsspec.BufferedFile.write = lambda file, data: write(file, bytes(data))
     store, stager = obstore.store.from_url(url), peers.reused_stager()
     whole = sorted(
         (each["last_modified"], each["path"][0])
@@ -59,7 +63,10 @@ def with_dcp(url, state, resumed, interval):
     )
     turn = int(whole[-1][1]) if whole else 0
     if whole:
-        dcp.load(state, storage_reader=FsspecReader(f"{url}/{turn}"))
+        with tempfile.TemporaryDirectory() as folder:  # Its own reader would fetch most bytes many times.
+            for each in store.list(str(turn)).collect():
+                pathlib.Path(folder, each["path"][2:]).write_bytes(store.get(each["path"]).bytes())
+            dcp.load(state, checkpoint_id=folder)
     resumed.value, last_save, pending = int(state["step"]), time.monotonic(), None
     while True:
         train_step(state)
@@ -72,11 +79,13 @@ def with_dcp(url, state, resumed, interval):
             pending = dcp.async_save(state, storage_writer=writer, async_stager=stager)
 
 
-def launch(environment, megabytes, work, url, resumed, options):
+def launch(ready, environment, megabytes, work, url, resumed, options):
     os.environ.update(environment, AWS_EC2_METADATA_DISABLED="true")
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    work(url, new_state(megabytes), resumed, **options)
+    state = new_state(megabytes)
+    ready.set()
+    work(url, state, resumed, **options)
 
 
 def main():
@@ -92,41 +101,42 @@ def main():
         },
     }
     chance, context = random.Random(0), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "torch._dynamo", "boto3"])
+    context.set_forkserver_preload(
+        ["torch.distributed.checkpoint", "torch._dynamo", "obstore.fsspec", "statekeep", "pytest"]
+    )
     lifetimes = [chance.expovariate(1 / options.lifetime) for _ in range(options.rounds)]
-    resumed = {name: context.Value("q", -1, lock=False) for name in savers}
+    first = context.Process()  # The server imports PyTorch now, and not while a clock runs.
+    first.start()
+    first.join()
     step = common.seconds(lambda: [train_step({"step": torch.zeros(())}) for _ in range(40)]) / 40
 
-    with contextlib.ExitStack() as resources:
-        server = resources.enter_context(Minio(options.folder / "minio"))
-        links = {name: resources.enter_context(Proxy(server.port)) for name in savers}
-        for link in links.values():
+    def share_lost(number, name):
+        (work, settings), url = savers[name], f"{BUCKET}/{number}"
+        time.sleep(number)
+        with Proxy(server.port) as link:
             link.bytes_per_second = options.link * 1e6
-
-        def run_all_until(is_over):
-            jobs = []
-            for number, (name, (work, settings)) in enumerate(savers.items()):
-                environment, resumed[name].value = server.environment_for(links[name].port), -1
-                arguments = environment, options.megabytes, work, f"{BUCKET}/{number}", resumed[name], settings
-                jobs.append(context.Process(target=launch, args=arguments, daemon=True))
-                jobs[-1].start()
-            started = time.monotonic()
-            while not is_over(time.monotonic() - started):
-                assert all(job.is_alive() for job in jobs)
-                time.sleep(0.01)
-            for job in jobs:
+            for lifetime in (*lifetimes, None):  # The last launch only shows what it resumes from.
+                ready, resumed = context.Event(), context.Value("q", -1, lock=False)
+                environment = server.environment_for(link.port)
+                job = context.Process(
+                    target=launch, args=(ready, environment, options.megabytes, work, url, resumed, settings)
+                )
+                job.start()
+                assert ready.wait(120)
+                job.join(lifetime or 0)
+                while lifetime is None and resumed.value < 0 and job.is_alive():
+                    job.join(0.1)
+                assert job.is_alive()
                 job.kill()
-            for job, link in zip(jobs, links.values(), strict=True):
                 job.join()
                 link.go_down()  # What is still in the link's buffers goes with the job.
                 link.come_back()
-            shutil.rmtree(fast / "lost", ignore_errors=True)
+                if name == LOST:
+                    shutil.rmtree(settings["local"], ignore_errors=True)
+        return 1 - resumed.value * step / sum(lifetimes)
 
-        for lifetime in lifetimes:
-            run_all_until(lambda elapsed, lifetime=lifetime: elapsed >= lifetime)
-        run_all_until(lambda _: all(each.value >= 0 for each in resumed.values()))  # To see what each resumes from.
-
-    lost = {name: 1 - each.value * step / sum(lifetimes) for name, each in resumed.items()}
+    with Minio(options.folder / "minio") as server, concurrent.futures.ThreadPoolExecutor(len(savers)) as pool:
+        lost = dict(zip(savers, pool.map(share_lost, range(len(savers)), savers), strict=True))
     best = min(share for name, share in lost.items() if name.startswith("DCP"))
     print(f"{options.megabytes} MB at {options.link:g} MB/s; {options.rounds} kills in {sum(lifetimes):.0f} s\n")
     rows = [[name, f"{1 - share:.1%}", f"{share / best:.2f}"] for name, share in lost.items()]

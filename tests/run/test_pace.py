@@ -61,7 +61,9 @@ def test_auto_saves_as_often_as_stays_under_one_percent(copy, cpu, clock, tmp_pa
             clock.now += 1
     *steps, last = saved_steps(tmp_path)
     assert (steps[0], last) == (1, 400)
-    assert all(0.007 < (copy + cpu / 4) / gap < 0.01 for gap in np.diff(steps))
+    first_gap, *gaps = np.diff(steps)
+    assert all(0.007 < (copy + cpu / 4) / gap < 0.01 for gap in gaps)
+    assert first_gap == pytest.approx(gaps[0] / 3, abs=1)
 
 
 def test_auto_never_waits_for_a_write(clock, tmp_path):
@@ -80,7 +82,7 @@ def test_auto_counts_a_whole_foreground_write(clock, tmp_path):
     with sk.Run(tmp_path, {"w": np.zeros(3)}, every="auto", background=False) as run:
         for _ in run.steps(120):
             clock.now += 1
-    assert 40 < min(np.diff(saved_steps(tmp_path)[:-1])) < 55
+    assert 40 < min(np.diff(saved_steps(tmp_path)[1:-1])) < 55
 
 
 @pytest.mark.parametrize(

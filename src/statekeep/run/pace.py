@@ -12,6 +12,9 @@ from statekeep.run.step_checkpointer import StepCheckpointer
 _SHARE = 0.008
 """Of the time, for the cost that is measured. The rest of the 1% is for what is not, such as cold caches."""
 
+_FIRST_SAVE = 3
+"""A launch's first save costs about this many of its later ones: it takes memory, imports code and makes the plan."""
+
 _MOST_WAITING = 0.1
 _LEAST_TO_MENTION = 1.0
 _LEAST_WAIT = 0.005
@@ -23,7 +26,7 @@ class Pace:
         self._cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._began = self._last_save = time.monotonic()
         self._stall = self._cpu_before = 0.0
-        self._waited, self._waits = 0.0, 0
+        self._waited, self._waits, self._saves = 0.0, 0, 0
         self._may_warn = checkpointer.group.rank == 0 and settings.every != "auto"
 
     def can_afford_a_save(self) -> bool:
@@ -31,6 +34,8 @@ class Pace:
         if self._settings.every != "auto":
             return False
         cost = self._stall + (self._checkpointer.background_cpu.seconds - self._cpu_before) / self._cores
+        if self._saves == 1:
+            cost /= _FIRST_SAVE
         return cost <= _SHARE * (time.monotonic() - self._last_save) and not self._checkpointer.would_wait()
 
     @contextlib.contextmanager
@@ -39,7 +44,7 @@ class Pace:
         self._cpu_before, waited_before = checkpointer.background_cpu.seconds, checkpointer.seconds_waited
         yield
         taken, waited = time.monotonic() - self._last_save, checkpointer.seconds_waited - waited_before
-        self._stall = taken - waited
+        self._stall, self._saves = taken - waited, self._saves + 1
         self._note_waiting(waited if self._settings.background else taken)
 
     def _note_waiting(self, seconds: float) -> None:
