@@ -4,7 +4,10 @@ import collections
 import io
 import json
 import os
+import subprocess
+import sys
 import tempfile
+import types
 
 import numpy as np
 import pytest
@@ -17,9 +20,10 @@ from statekeep.native import file_writer, layout, spool
 from statekeep.native.codecs import planes
 from statekeep.runtime import buffers, copying
 from statekeep.runtime.buffers import BLOCK
+from statekeep.storage.base import Place
 from statekeep.storage.fileobject import FileObject
-from statekeep.storage.local import system
-from support import assert_same, flip, module, needs
+from statekeep.storage.local import reader, system
+from support import ROOT, assert_same, flip, module, needs
 
 
 def state(seed=0):
@@ -158,6 +162,47 @@ def test_a_cold_restore_has_the_disk_fill_an_array_that_lies_in_step(shift, size
     evict(path)
     with pytest.raises(sk.CorruptCheckpointError, match="checksum"):
         sk.restore(memory[start : start + size], path)
+
+
+@pytest.mark.parametrize(("straight_seconds", "copied_blocks"), [(1.2, 10), (3, 25)])
+def test_a_disk_that_is_slow_to_fill_arrays_fills_buffers(straight_seconds, copied_blocks, path, counts, monkeypatch):
+    sk.save(values := np.arange(35 * BLOCK // 8), path)
+    target = np.frombuffer(buffers.allocate(36 * BLOCK), values.dtype, len(values), header_of(path)[0] % 4096)
+    read, seconds = system.read_at, []
+
+    def timed(fd, outs, offset):
+        seconds.append(straight_seconds if len(outs) > 1 else 1)
+        return read(fd, outs, offset)
+
+    monkeypatch.setattr(system, "read_at", timed)
+    monkeypatch.setattr(reader, "time", types.SimpleNamespace(perf_counter=lambda: sum(seconds)))
+    monkeypatch.setattr(Place, "parallel_requests", 1)
+    evict(path)
+    counts("copied")
+    sk.restore(target, path)
+    assert counts("copied") == copied_blocks * BLOCK
+    assert np.array_equal(target, values)
+
+
+def test_the_first_release_opens_these_files(tmp_path):
+    archive = subprocess.run(["git", "-C", ROOT, "archive", "c2a2232", "src"], capture_output=True)
+    if archive.returncode:
+        pytest.skip("this copy of the project has no history")
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
+    sk.save(state(), tmp_path / "file.safetensors")
+    sk.save(state(), tmp_path / "staged.safetensors", background=True).result()
+    with sk.Run(tmp_path / "run", state(), local=tmp_path / "fast") as run:
+        run.save(1)
+    program = """if True:
+        import sys, numpy, statekeep as sk
+        assert sk.__file__.startswith(sys.argv[1])
+        loaded = [sk.load(name) for name in ("file.safetensors", "staged.safetensors", "run/step_00000001")]
+        numpy.savez("read", *(array for each in loaded for array in each["model"].values()))
+    """
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "src")}
+    subprocess.run([sys.executable, "-c", program, tmp_path], cwd=tmp_path, env=environment, check=True)
+    with np.load(tmp_path / "read.npz") as read:
+        assert_same(list(read.values()), list(state()["model"].values()) * 3)
 
 
 def test_a_disk_with_larger_sectors_gets_whole_pages(path, monkeypatch):

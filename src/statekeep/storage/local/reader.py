@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -12,6 +13,7 @@ from statekeep.runtime.buffers import BLOCK, PAGE, SECTOR
 from statekeep.runtime.copying import CHUNK
 from statekeep.storage.files import Reader
 from statekeep.storage.local import system
+from statekeep.storage.local.read_choice import ReadChoice
 
 _DIRECT_FROM = 256 << 10
 _SAMPLE = 32 << 10
@@ -31,6 +33,7 @@ class LocalReader(Reader):
         self._direct = self.size >= BLOCK and self._open_direct(path, status)
         self._alignment = SECTOR
         """Of the memory that direct I/O fills, until the disk asks for more."""
+        self._choice = ReadChoice()
         self._last_sample = -1, False
         """A region's number, and whether it was cached."""
 
@@ -109,9 +112,19 @@ class LocalReader(Reader):
         """False if the bytes are cached, or direct I/O does not give them all."""
         if not self._is_uncached(offset, len(out)):
             return False
-        if self._read_straight(offset, out):
+        if (buffers.address_of(out) - offset) % self._alignment:
+            return self._read_through_buffer(offset, out, observe)
+        started = time.perf_counter()
+        if is_straight := self._choice.reads_straight:
+            if not self._read_straight(offset, out):
+                return self._read_through_buffer(offset, out, observe)
             observe(out)
-            return True
+        elif not self._read_through_buffer(offset, out, observe):
+            return False
+        self._choice.note((time.perf_counter() - started) / len(out), was_straight=is_straight)
+        return True
+
+    def _read_through_buffer(self, offset: int, out: memoryview, observe: Callable[[memoryview], object]) -> bool:
         skipped = offset % PAGE
         with buffers.scratch(buffers.round_up(skipped + len(out), PAGE)) as pages:
             if self._read_pages(pages, offset - skipped) < skipped + len(out):
@@ -122,9 +135,8 @@ class LocalReader(Reader):
         return True
 
     def _read_straight(self, offset: int, out: memoryview) -> bool:
-        """If `out` lies in step with the file, the disk fills it itself. Only its two ends pass through a buffer."""
-        if (buffers.address_of(out) - offset) % (unit := self._alignment):
-            return False
+        """`out` lies in step with the file, so the disk fills it itself. Only its two ends pass through a buffer."""
+        unit = self._alignment
         low, high = -offset % unit, len(out) - (offset + len(out)) % unit
         first, last = offset - offset % PAGE, buffers.round_up(offset + len(out), PAGE)
         with buffers.scratch(2 * PAGE) as ends:
