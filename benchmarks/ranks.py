@@ -57,7 +57,7 @@ def main():
         limits = dict.fromkeys(limits, dict)
     results = common.interleaved(cases | limits, options.rounds)
     if dist.get_rank() == 0:
-        save, cold, _ = raw_disk.take_best(results, limits).values()
+        save, cold, *_ = raw_disk.take_best(results, limits).values()
         results[raw_disk.LIMIT] = dict(zip(results["DCP"], (save, save, cold, cold), strict=True))
         common.ratio_table(results, "statekeep")
         common.remove(path)
