@@ -274,7 +274,7 @@ def test_like_copies_a_model_and_its_optimizer_together(path):
     assert_same(made_optimizer.state[made[0].weight], optimizer.state[model[0].weight])
 
 
-def test_a_scheduler_whose_tensors_are_tied_only_at_first_restores_as_in_pytorch(path):
+def test_a_scheduler_whose_tensors_are_tied_only_at_first_goes_on_as_if_unbroken(path):
     def make():
         schedulers, model = torch.optim.lr_scheduler, net()
         optimizer = torch.optim.AdamW(model.parameters(), torch.tensor(0.01))
@@ -292,9 +292,7 @@ def test_a_scheduler_whose_tensors_are_tied_only_at_first_restores_as_in_pytorch
     train(*(saved := make()))
     sk.save(saved, path)
     sk.restore(target := make(), path)
-    for new, old in zip(control := make(), saved, strict=True):
-        new.load_state_dict(copy.deepcopy(old.state_dict()))
-    assert_same(train(*target), train(*control))
+    assert_same(train(*target), train(*saved))
 
 
 class Tracker:

@@ -110,7 +110,7 @@ def test_every_scheduler_of_pytorchs(name, saved_after, target_after):
 
 @pytest.mark.parametrize(("name", "rate"), [("StepLR", float), ("SequentialLR", float), ("SequentialLR", torch.tensor)])
 def test_a_file_of_an_older_pytorch_lacks_newer_keys(name, rate):
-    state = torch.load(torch_file(trained(make := with_scheduler(name, rate))))
+    state = torch.load(torch_file(unbroken := trained(make := with_scheduler(name, rate))))
     for key in ("maximize", "foreach", "differentiable", "fused", "nesterov"):
         del state["optimizer"]["param_groups"][0][key]
     for scheduler in (state["scheduler"], *state["scheduler"].get("_schedulers", ())):
@@ -121,9 +121,10 @@ def test_a_file_of_an_older_pytorch_lacks_newer_keys(name, rate):
     load_with_torch(reference := make(1), file)
     file.seek(0)
     sk.restore(restored := make(1), file)
-    for each in (reference, restored):
-        train(each, 3)
     assert as_data(restored) == as_data(reference)
+    for each in (unbroken, restored):  # PyTorch 2.6 ties the rate to the schedule's, and its own loading unties them.
+        train(each, 3)
+    assert as_data(restored)["model"] == as_data(unbroken)["model"]
 
 
 @BOTH_FILES
