@@ -23,11 +23,14 @@ from statekeep.native.manifest import with_inexact_types_noted
 from statekeep.snapshot import composites, dtypes
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.overflow import Overflows
 from statekeep.snapshot.renaming import Rename
 from statekeep.snapshot.selection import NameFilter, Patterns
 from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.base import Place
 from statekeep.storage.locating import Location, locate
+
+_WIDER = "Convert it again with a dtype of a wider range, such as bfloat16 for float16."
 
 
 def convert(
@@ -116,7 +119,9 @@ def convert_selection(
     wait_for_saves(source, dest.place)
     check_free(dest)
     with open_snapshot(source, key=key) as stored:
-        return write_stored(_converted(stored, selection, wanted), row, dest)
+        written = write_stored(_converted(stored, selection, wanted, overflows := Overflows()), row, dest)
+    overflows.warn(str(source), _WIDER)
+    return written
 
 
 def _convert_together(
@@ -133,14 +138,17 @@ def _convert_together(
         wanted = None if dtype is None else _float_dtype(dtype)
         wait_for_saves(source, dest.place)
 
+    overflows = Overflows()
+
     def plan(stored: Snapshot) -> Export:
-        snapshot = _for_format(_converted(stored, selection, wanted), row)
+        snapshot = _for_format(_converted(stored, selection, wanted, overflows), row)
         return Export(writing.storable(row, snapshot, dest), dest)
 
     read_with(source, group, lambda stored: export_together(group, lambda: plan(stored)), key=key)
+    overflows.warn(str(source), _WIDER)
 
 
-def _converted(stored: Snapshot, selection: Selection, dtype: dtypes.DType | None) -> Snapshot:
+def _converted(stored: Snapshot, selection: Selection, dtype: dtypes.DType | None, overflows: Overflows) -> Snapshot:
     stored.check()
     snapshot = selection.of(saved_types.applied(stored))
     selection.name_filter.warn_of_unused()
@@ -148,12 +156,12 @@ def _converted(stored: Snapshot, selection: Selection, dtype: dtypes.DType | Non
     if dtype is None:
         return snapshot
     parts = composites.parts(snapshot.tree)
-    tree = trees.map_arrays(snapshot.tree, lambda array: array if array in parts else _cast(array, dtype))
-    return dataclasses.replace(snapshot, tree=tree)
-
-
-def _cast(array: Array, dtype: dtypes.DType) -> Array:
-    return array.cast(dtype) if array.shape and dtypes.is_float(array.dtype) else array
+    casts = {
+        array: overflows.watched(name, array, dtype).cast(dtype)
+        for array, name in trees.arrays(snapshot.tree).items()
+        if array.shape and dtypes.is_float(array.dtype) and array not in parts
+    }
+    return dataclasses.replace(snapshot, tree=trees.map_arrays(snapshot.tree, lambda array: casts.get(array, array)))
 
 
 def wait_for_saves(*places: Place) -> None:

@@ -40,4 +40,6 @@ def read_arrays(match: Match) -> None:
 def update_objects(match: Match) -> Any:
     """Returns the target, or its filled copy."""
     match.undo.load_models()
-    return match.update.apply() if match.update else match.target
+    result = match.update.apply() if match.update else match.target
+    match.findings.overflows.warn(match.snapshot.source, "Give the target's arrays a dtype of a wider range.")
+    return result

@@ -16,6 +16,7 @@ from statekeep.objects.updates import Update
 from statekeep.snapshot.arrays import Array, LivePiece
 from statekeep.snapshot.boxes import Box
 from statekeep.snapshot.index import NameIndex, names_under
+from statekeep.snapshot.overflow import Overflows
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import Branch, Node, Snapshot
 
@@ -40,6 +41,7 @@ class Findings:
     mismatched: dict[str, str] = dataclasses.field(default_factory=dict)
     """With the reason for each."""
     cast: list[str] = dataclasses.field(default_factory=list)
+    overflows: Overflows = dataclasses.field(default_factory=Overflows)
     sharded: dict[str, tuple[Box, ...]] = dataclasses.field(default_factory=dict)
     """The arrays of which this process has only these boxes."""
     overwriting: list[tuple[str, str]] = dataclasses.field(default_factory=list)
@@ -136,6 +138,7 @@ class Ledger:
     def plan_read(self, name: str, array: Array, target: ReadTarget) -> None:
         if array.dtype != target.array.dtype:
             self.findings.cast.append(name)
+            array = self.findings.overflows.watched(name, array, target.array.dtype)
         if (boxes := target.array.boxes) is not None:
             self.findings.sharded[name] = boxes
         pieces = target.pieces

@@ -265,7 +265,7 @@ class _Cast(Piece):
     def _convert(self, box: Box, out: NDArray) -> None:
         dtype, first = self._source.dtype, box.start[0]
         for low, high in block_ranges(first, first + box.size, dtype):
-            with buffers.scratch((high - low) * dtype.itemsize) as block:
+            with buffers.scratch((high - low) * dtype.itemsize) as block, np.errstate(over="ignore"):
                 self._source.read_into(low * dtype.itemsize, block)
                 out[low - first : high - first] = converted(np.frombuffer(block, dtype), self._dtype)
 

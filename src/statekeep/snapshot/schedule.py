@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
+
 from statekeep.runtime import progress, threads
 from statekeep.runtime.buffers import BLOCK
 from statekeep.snapshot.arrays import Array, LivePiece, Piece, block_ranges, converted, read_overlap
@@ -81,5 +83,6 @@ def _read_batch(batch: list[tuple[Piece, memoryview]]) -> None:
 
 def _copy_range(piece: Piece, box: Box, dtype: DType, low: int, high: int, to: LivePiece, wanted: Box) -> None:
     for part, values in read_overlap(piece, box, dtype, low, high, wanted):
-        to.put(part.index_in(wanted), converted(values, to.dtype))
+        with np.errstate(over="ignore"):  # `Overflows` names the array.
+            to.put(part.index_in(wanted), converted(values, to.dtype))
         progress.advance(values.nbytes)
