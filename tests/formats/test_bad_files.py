@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import shutil
+import struct
 import sys
 import zipfile
 
@@ -112,7 +113,10 @@ def zipped(*names):
         (b"\n<!DOCTYPE html><html>Not found</html>", "HTML"),
         (b"\x08\x08\x12\x07pytorch\x1a\x032.1:\x02\x0a\x00", "ONNX"),
         (b"GGUF\x03\0\0\0" + bytes(20), "GGUF"),
-        (b"\x01" * 50 + bytes.fromhex("57fb808b247547db"), "TensorFlow"),
+        (struct.pack("<4Q", 0x112, 0, 0, 0), "MXNet.*mxnet.nd.load"),
+        (struct.pack("<4i", 3, 1, 1, 2) + b"\2\0\0\0lr", "Torch7.*torchfile"),
+        (zipped("m/archive_format", "m/data/weights/model.pt"), "torch.export.load"),
+        (b"\x04\x22\x4d\x18" + bytes(20), "compressed.*Unpack"),
         (zipped("m/data.pkl", "m/constants.pkl"), "TorchScript"),
         (zipped("readme.txt"), "zip of something else"),
         (b"just some words, and not a checkpoint", "no format that statekeep reads"),
@@ -127,8 +131,8 @@ def test_the_error_names_the_cause(data, message, tmp_path):
 
 @pytest.mark.parametrize("path", [path for path in corpus.cases(corpus.SAMPLES) if path.is_file()], ids=corpus.label)
 def test_a_cut_file_is_called_damaged(path):
-    if path.suffix == ".h5" or path.name.startswith("aes"):
-        module("h5py" if path.suffix == ".h5" else "cryptography")
+    if corpus.extra_for(path):
+        module(corpus.extra_for(path))
     data = path.read_bytes()
     with pytest.raises(sk.CorruptCheckpointError):
         sk.load(io.BytesIO(data[: len(data) * 2 // 3 | 1]), into="numpy", decryption_key=corpus.key(path))

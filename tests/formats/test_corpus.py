@@ -12,8 +12,8 @@ each_file = pytest.mark.parametrize("path", corpus.cases(), ids=corpus.label)
 @pytest.fixture(autouse=True)
 def extras(request):
     path = getattr(request.node, "callspec", None) and request.node.callspec.params["path"]
-    if path and (path.suffix == ".h5" or path.name.startswith("aes")):
-        module("h5py" if path.suffix == ".h5" else "cryptography")
+    if path and corpus.extra_for(path):
+        module(corpus.extra_for(path))
 
 
 @each_file
@@ -44,7 +44,7 @@ def test_load_builds_what_open_lists(path, tmp_path):
 
 
 def test_reading_imports_no_framework():
-    paths = [p for p in corpus.cases() if p.suffix != ".h5" and not corpus.key(p)]
+    paths = [p for p in corpus.cases() if not corpus.extra_for(p)]
     code = """
 import sys, statekeep as sk
 for path in sys.argv[1:]:

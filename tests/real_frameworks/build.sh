@@ -11,7 +11,7 @@ pip() { "$env/bin/python" -m pip install -q --no-compile "$@"; }
 
 create() {
   case $1 in
-    mindspore | chainer | opencv) conda python=3.11 pip ;;
+    mindspore | chainer | opencv | tensorflow) conda python=3.11 pip ;;
     dragon) conda python=3.8 pip ;;
     singa) conda python=3.6 pip ;;
     caffe) conda python=3.6 caffe ;;
@@ -31,6 +31,8 @@ fill() {
     singa)
       pip pip==21.3.1
       pip singa==3.0.0.dev1 ;;
+    tensorflow)
+      pip tensorflow-cpu==2.22.1 keras==3.16.0 ;;
     opencv)
       pip opencv-python-headless==4.10.0.84 ;;
     caffe)

@@ -13,8 +13,18 @@ SAMPLES = ROOT / "tests" / "formats" / "samples"
 CORPUS = SHARED if SHARED.is_dir() else SAMPLES
 
 
-def cases(root=CORPUS):
-    return sorted(Path(str(path).removesuffix(".expected.json")) for path in root.glob("*/*.expected.json"))
+def cases(root=None):
+    """By default, each format's from the full set if that has the format."""
+    folders = {folder.name: folder for each in ([root] if root else [SAMPLES, CORPUS]) for folder in each.iterdir()}
+    answers = (path for folder in folders.values() for path in folder.glob("*.expected.json"))
+    return sorted(Path(str(path).removesuffix(".expected.json")) for path in answers)
+
+
+def extra_for(path):
+    """The module that reading it needs, if any."""
+    if path.suffix in (".h5", ".keras"):
+        return "h5py"
+    return "cryptography" if path.name.startswith("aes") else {"tensorflow": "google_crc32c"}.get(path.parent.name)
 
 
 def label(path):

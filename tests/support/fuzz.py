@@ -88,7 +88,9 @@ def main(first, count):
     resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     warnings.simplefilter("ignore")
-    samples = [path for path in corpus.cases(corpus.SAMPLES) if path.suffix != ".h5"]  # HDF5's parser is not ours.
+    samples = [
+        path for path in corpus.cases(corpus.SAMPLES) if corpus.extra_for(path) != "h5py"
+    ]  # HDF5's parser is not ours.
     samples += sorted(path for path in (ROOT / "tests/formats/golden").glob("*/*") if path.name != "run") * 2
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(first, first + count):

@@ -1,4 +1,4 @@
-"""HDF5 files, through h5py: Chainer's, Caffe's, and any other tree of datasets."""
+"""HDF5 files, through h5py: Chainer's, Caffe's, Keras's, and any other tree of datasets."""
 
 import contextlib
 import math
@@ -14,6 +14,7 @@ from statekeep.formats.base import Source
 from statekeep.formats.common import flat, saved_types
 from statekeep.formats.common.flat import FlatValue
 from statekeep.formats.common.pieces import check_expansion
+from statekeep.formats.common.unread import warn_of_unread
 from statekeep.native.destination import Destination
 from statekeep.runtime.buffers import BLOCK
 from statekeep.snapshot import dtypes
@@ -46,9 +47,13 @@ def read(source: Source) -> Snapshot:
     h5py = require("h5py", extra="hdf5", purpose=f"{source.name} is an HDF5 file, and reading it")
     with _reading(source.name):
         file = source.resources.enter_context(h5py.File(source.reader.stream(), "r", rdcc_nbytes=8 * BLOCK))
-        tree = _Walk(h5py, source).group(file, None)
+        walk = _Walk(h5py, source)
+        tree = walk.group(file, None)
+        if _is_keras_3(tree):
+            tree = _without_empty_groups(tree)
         caffe = _as_caffe(tree.items)
         note = file.attrs.get(saved_types.KEY)
+    warn_of_unread(source.name, walk.unread)
     snapshot = Snapshot(tree) if caffe is None else Snapshot(caffe, format="caffe")
     snapshot.saved_types = note if isinstance(note, str) else ""
     return snapshot
@@ -59,6 +64,13 @@ class _Walk:
         self._h5py, self._where, self._size = h5py, source.name, source.reader.size
         self._limits = trees.Limits()
         self._seen: dict[Any, Node] = {}
+        self.unread: list[tuple[str, str]] = []
+
+    def _note_attributes(self, item: Any, name: str | None) -> None:
+        for key in item.attrs:
+            attribute = item.attrs.get_id(key)
+            if attribute.dtype.kind in "biufc" and math.prod(attribute.shape or ()) > 1:
+                self.unread.append((f"{trees.prefix_of(name)}{key}", f"an attribute of shape {attribute.shape}"))
 
     def _outside(self, name: str, what: str) -> FormatError:
         return FormatError(f"{self._where}: {printable(name)} {what}, which statekeep does not follow.")
@@ -66,6 +78,7 @@ class _Walk:
     def group(self, group: Any, name: str | None) -> Branch:
         identity = self._seen.setdefault(group.id, object())
         self._limits.enter(identity, len(group), name)
+        self._note_attributes(group, name)
         items = {}
         for key in group:
             child = trees.prefix_of(name) + key
@@ -87,6 +100,7 @@ class _Walk:
             raise self._outside(name, "keeps its data in another file")
         if any(settings.get_filter(i)[0] not in _BUILT_IN_FILTERS for i in range(settings.get_nfilters())):
             raise self._outside(name, "names a compression plug-in")
+        self._note_attributes(dataset, name)
         if dataset.shape is None:
             return None
         shape = check_shape(dataset.shape, dataset.dtype)
@@ -96,7 +110,9 @@ class _Walk:
             encoding = "utf-8" if dataset.dtype.kind == "O" else "latin1"
             return trees.from_containers(np.array(dataset.asstr(encoding, "replace")[()], object).tolist())
         dtype = dtypes.parse(dtypes.name_of(dtypes.little(dataset.dtype)))
-        return Array(dtype, shape, (_DatasetPiece(dataset, dtype, f"{self._where}: {printable(name)}"),))
+        piece = _DatasetPiece(dataset, dtype, f"{self._where}: {printable(name)}")
+        is_bfloat16 = dtype == np.dtype("V2") and str(dataset.attrs.get("dtype")) == "bfloat16"  # As Keras has it.
+        return Array(dtypes.parse("bfloat16") if is_bfloat16 else dtype, shape, (piece,))
 
 
 class _DatasetPiece(Piece):
@@ -116,6 +132,17 @@ class _DatasetPiece(Piece):
         with _reading(self._where):
             whole = Box.whole(self._dataset.shape)
             read_by_boxes(whole, self._dtype, offset, out, read)
+
+
+def _is_keras_3(tree: Branch) -> bool:
+    """It gives every object a group `vars`, whether or not that has any variables."""
+    own = tree.items.get("vars")
+    return type(own) is Branch and any(type(each) is Branch and not each.items for _, each in trees.branches(tree))
+
+
+def _without_empty_groups(group: Branch) -> Branch:
+    items = {key: _without_empty_groups(node) if type(node) is Branch else node for key, node in group.items.items()}
+    return group.with_items({key: node for key, node in items.items() if type(node) is not Branch or node.items})
 
 
 def _as_caffe(items: dict[str, Node]) -> Branch | None:

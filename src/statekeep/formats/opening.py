@@ -30,14 +30,18 @@ def _redirected(path: Path) -> tuple[Path, str | None]:
     return path, kind
 
 
-def _open_file(place: Place, verify: bool, key: bytes | None, referrer: Format | None = None) -> Snapshot:
-    """A file that another refers to is never tried in that one's format, so an index cannot lead to an index."""
+def _open_file(place: Place, verify: bool, key: bytes | None, outer: tuple[Format, ...] = ()) -> Snapshot:
+    """A file is never tried in the format of one that has led to it, so no index or zip can lead to itself."""
+
+    def open_part(part: Place) -> Snapshot:
+        return _open_file(part, verify, key, (*outer, row))
+
     with contextlib.ExitStack() as resources:
         reader = resources.enter_context(place.open())
         head = bytes(reader.read(0, min(HEAD, reader.size)))
-        source = Source(place, reader, head, verify, key, resources, lambda part: _open_file(part, verify, key, row))
+        source = Source(place, reader, head, verify, key, resources, open_part)
         for row in table.FORMATS:
-            if row.file_reader is None or row is referrer:
+            if row.file_reader is None or row in outer:
                 continue
             with parsing(source.name):
                 if not row.file_reader.recognises(source):

@@ -1,6 +1,6 @@
 """Every format, for files and folders alike. Readers try the rows in order, so those with weak marks come last."""
 
-from statekeep.formats import hdf5, huggingface, pickle, statekeep
+from statekeep.formats import compressed, flax, hdf5, huggingface, pickle, statekeep, zipped
 from statekeep.formats.base import Format
 from statekeep.formats.caffe import reader as caffe_reader
 from statekeep.formats.caffe import writer as caffe_writer
@@ -14,6 +14,8 @@ from statekeep.formats.safetensors import file as safetensors_file
 from statekeep.formats.safetensors import sharded as safetensors_index
 from statekeep.formats.singa import archive as singa_archive
 from statekeep.formats.singa import snapshot as singa_snapshot
+from statekeep.formats.tensorflow import bundle as tensorflow_bundle
+from statekeep.formats.tensorflow import finding as tensorflow_finding
 from statekeep.native import file_writer
 from statekeep.native.manifest import FORMAT_NAME
 
@@ -45,6 +47,7 @@ FORMATS = (
     Format("singa", singa_archive, write=singa_archive.write, compresses=True),
     Format("npz", npz, write=npz.write, extensions=(".npz",), compresses=True),
     Format("npy", npy, extensions=(".npy",)),
+    Format("zip", zipped),
     Format("Caffe's HDF5", extensions=(".caffemodel.h5", ".solverstate.h5")),
     Format("hdf5", hdf5, write=hdf5.write, extensions=(".h5", ".hdf5", ".hdf"), compresses=True),
     Format(
@@ -54,7 +57,15 @@ FORMATS = (
         write=singa_snapshot.write,
         metadata=(singa_snapshot.VERSION_KEY,),
     ),
+    Format(
+        "tensorflow",
+        tensorflow_bundle,
+        read_folder=tensorflow_finding.read_folder,
+        redirect=tensorflow_finding.index_of,
+    ),
     Format("pickle", pickle, write=pickle.write, extensions=(".pkl", ".pickle")),
+    Format("compressed", compressed),
+    Format("flax", flax),
     Format("mindspore", mindspore_reader, write=mindspore_writer.write, metadata=("model_type",)),
     Format(
         "caffe", caffe_reader, write=caffe_writer.write, extensions=(".caffemodel", ".solverstate"), metadata=("name",)

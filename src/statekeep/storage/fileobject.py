@@ -13,11 +13,11 @@ from statekeep.storage.files import ForwardStream, Reader, Writer
 
 
 class FileObject(Place):
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, label: str | None = None) -> None:
         if isinstance(file, io.TextIOBase):
             raise TypeError('The file object is in text mode. Open it with "rb" or "wb".')
         self._file = file
-        label = getattr(file, "name", None)
+        label = label or getattr(file, "name", None)
         self._label = label if isinstance(label, str) else "the file object"
         self.name = os.path.basename(label) if isinstance(label, str) else ""
 

@@ -1,4 +1,4 @@
-"""NumPy's file of one array."""
+"""NumPy's file of one array, or of several in a row, which is also Equinox's."""
 
 import ast
 import io
@@ -14,7 +14,8 @@ from statekeep.formats.common.flat import FlatValue
 from statekeep.formats.common.pickle import ndarrays, unpickler
 from statekeep.formats.common.pickle.emitter import Emitter
 from statekeep.formats.common.pickle.interpreter import Interpreter
-from statekeep.formats.common.pieces import FilePiece, OffsetPiece, c_strides, view_of
+from statekeep.formats.common.pieces import FilePiece, OffsetPiece, Window, c_strides, view_of
+from statekeep.formats.common.unread import warn_of_unread
 from statekeep.snapshot import dtypes
 from statekeep.snapshot.arrays import Array, Piece, check_shape
 from statekeep.snapshot.tree import Node, Snapshot
@@ -28,13 +29,34 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Snapshot:
-    reader = source.reader
-    raw = parse(reader.read, lambda _: FilePiece(reader, 0), reader.size, source.name)
-    return Snapshot(Interpreter(source.name, {}).tree(raw))
+    reader, offset, found = source.reader, 0, []
+    while (rest := reader.size - offset) and _MAGIC.startswith(reader.read(offset, min(rest, len(_MAGIC)))):
+        whole = FilePiece(reader, offset)
+        raw, size = _parse(Window(reader, offset, rest).read, lambda _, piece=whole: piece, rest, source.name)  # type: ignore[misc]
+        found.append(raw)
+        offset += size
+    if rest:
+        warn_of_unread(source.name, [(f"{rest:,} bytes", "after its last array")])
+    if len(found) == 1 and not source.place.name.endswith(".eqx"):
+        return Snapshot(Interpreter(source.name, {}).tree(found[0]))
+    return Snapshot(Interpreter(source.name, {}).tree(list(map(_as_jax_reads, found))))
+
+
+def _as_jax_reads(raw: Node) -> Node:
+    """NumPy stores bfloat16 as two opaque bytes."""
+    is_opaque = type(raw) is Array and raw.dtype == np.dtype("V2")
+    return Array(dtypes.parse("bfloat16"), raw.shape, raw.pieces) if is_opaque else raw
 
 
 def parse(read: Callable[[int, int], bytearray], piece: Callable[[int], Piece], size: int, where: str) -> Node:
     """An array, or for text and objects what `Interpreter.tree` takes. `piece` is given the data's end."""
+    return _parse(read, piece, size, where)[0]
+
+
+def _parse(
+    read: Callable[[int, int], bytearray], piece: Callable[[int], Piece], size: int, where: str
+) -> tuple[Node, int]:
+    """Also returns where it ends."""
     start = read(0, 12)
     if not start.startswith(_MAGIC) or start[6] not in (1, 2, 3):
         raise ValueError("an array does not start as a .npy file does")
@@ -52,15 +74,17 @@ def parse(read: Callable[[int, int], bytearray], piece: Callable[[int], Piece], 
     offset += length
     shape, fortran = check_shape(header["shape"], dtype), bool(header["fortran_order"])
     if dtype.hasobject:
-        return unpickler.load(io.BytesIO(read(offset, size - offset)), size)
+        stream = io.BytesIO(read(offset, size - offset))
+        return unpickler.load(stream, size), offset + stream.tell()
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes > size - offset:
         raise ValueError(f"it is cut short: an array of shape {shape} has {size - offset:,} of {nbytes:,} bytes")
     if dtype.kind in "SU":
-        return ndarrays.leaf(ndarrays.from_bytes(read(offset, nbytes), dtype, shape, fortran))
+        return ndarrays.leaf(ndarrays.from_bytes(read(offset, nbytes), dtype, shape, fortran)), offset + nbytes
     dtypes.name_of(dtypes.little(dtype))
     strides = c_strides(shape[::-1])[::-1] if fortran else None
-    return view_of(OffsetPiece(piece(offset + nbytes), offset), nbytes, dtype, shape, where, strides=strides)
+    data = OffsetPiece(piece(offset + nbytes), offset)
+    return view_of(data, nbytes, dtype, shape, where, strides=strides), offset + nbytes
 
 
 def encode(entry: FlatValue) -> tuple[int, Iterator[bytes | memoryview]]:

@@ -1,24 +1,20 @@
 """The zip of SINGA's `Model.save_states`: an npz, and a JSON file that tells model states from auxiliary ones."""
 
 import json
-import tempfile
 
 import numpy as np
 
 from statekeep.errors import printable, warn
 from statekeep.formats.base import Source
-from statekeep.formats.common import flat, zips
+from statekeep.formats.common import flat, inner, zips
 from statekeep.formats.common.flat import FlatValue
-from statekeep.formats.common.pieces import Window
 from statekeep.formats.numpy import npz
 from statekeep.formats.singa.snapshot import CODES, as_tensor
 from statekeep.native.destination import Destination
-from statekeep.runtime.buffers import BLOCK
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import Branch, Snapshot
 from statekeep.storage.fileobject import StreamReader
-from statekeep.storage.files import Reader
 
 _TENSORS, _ATTRIBUTES = "tensor_dict.npz", "states_attr.json"
 _SECTIONS = ("model", "aux")
@@ -31,27 +27,14 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Snapshot:
     attributes = json.loads(source.archive.member(_ATTRIBUTES).read())
-    inner = npz.read_archive(zips.Archive(_inner_file(source), source.verify))
+    file = StreamReader(inner.member_file(source, _TENSORS), source.name)
+    tensors = npz.read_archive(zips.Archive(file, source.verify))
     sections: dict[str, dict[str, trees.Node]] = {}
-    for key, node in inner.items.items():
+    for key, node in tensors.items.items():
         if key not in attributes:
             raise ValueError(f"{_ATTRIBUTES} does not list {key}")
         sections.setdefault({0: "model", 1: "aux"}[attributes[key]["state_type"]], {})[key] = node
     return Snapshot(Branch("dict", {name: Branch("dict", items) for name, items in sections.items()}), checksummed=True)
-
-
-def _inner_file(source: Source) -> Reader:
-    """A zip is read from its end, so a deflated one is inflated to a temporary file first."""
-    member = source.archive.member(_TENSORS)
-    if member.stored:
-        return Window(source.reader, member.start, member.size)
-    spool = source.resources.enter_context(tempfile.SpooledTemporaryFile(8 * BLOCK))  # noqa: SIM115
-    piece, block = member.piece(), memoryview(bytearray(min(BLOCK, member.size)))
-    for at in range(0, member.size, BLOCK):
-        piece.read_into(at, block[: member.size - at])
-        spool.write(block[: member.size - at])
-    spool.seek(0)
-    return StreamReader(spool, source.name)
 
 
 def write(snapshot: Snapshot, dest: Destination) -> None:

@@ -92,6 +92,8 @@ class Interpreter:
         self.unknown[record.name] = None
         if record.appended and not (state or record.items):
             return self.value(record.appended)
+        if _is_wrapper(record):
+            return self.value(record.args[0])
         fields = {**record.items, **state}
         for name, extra in (("args", list(record.args)), ("items", record.appended)):
             if extra:
@@ -117,6 +119,20 @@ class Interpreter:
             if type(child) is Record:
                 found.update(self._module_state(child, f"{prefix}{name}."))
         return found
+
+
+def _is_wrapper(record: Record) -> bool:
+    """Whether it is made from one dict and nothing else, as a frozen dict is."""
+    has_more = record.state is not None or record.items or record.appended
+    return not has_more and len(record.args) == 1 and type(record.args[0]) is dict
+
+
+def _jax_array(interpreter: Interpreter, record: Record) -> Any:
+    """JAX pickles the three parts of a NumPy array's pickle, and then facts that only it needs."""
+    function, args, state = record.args[:3]
+    inner = Record(function.name, tuple(args))
+    inner.state = state
+    return interpreter.value(inner)
 
 
 def _spread(items: dict[Any, Any]) -> dict[Any, Any]:
@@ -209,6 +225,8 @@ STANDARD: dict[str, Rule] = {
     "builtins.bytearray": lambda _, record: bytearray(ndarrays.raw_bytes(record)),
     "builtins.complex": lambda _, record: complex(*_numbers(record)),
     "datetime.timedelta": lambda _, record: datetime.timedelta(*_numbers(record)),
+    "jax._src.array._reconstruct_array": _jax_array,
+    "jax._src.device_array.reconstruct_device_array": _jax_array,
     "numpy.dtype": lambda _, record: ndarrays.dtype(record),
     **dict.fromkeys(("builtins.range", "builtins.xrange"), lambda _, record: range(*_numbers(record))),
     **dict.fromkeys(("builtins.bytes", "_codecs.encode"), lambda _, record: bytes(ndarrays.raw_bytes(record))),

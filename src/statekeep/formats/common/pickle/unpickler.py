@@ -89,9 +89,10 @@ class _Unpickler(pickle._Unpickler):
     read: Callable[[int], bytes]
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
 
-    def __init__(self, stream: Any, persistent: Callable[[Any], Any]) -> None:
+    def __init__(self, stream: Any, persistent: Callable[[Any], Any], on_built: Callable[[Record], None]) -> None:
         super().__init__(stream, encoding="latin1")  # Python 2 kept both text and array data in `str`.
         self.persistent_load = persistent  # type: ignore[method-assign, assignment]
+        self._on_built = on_built
         self.weights: dict[int, tuple[int, int, object]] = {}
 
     def find_class(self, module: str, name: str) -> Global:
@@ -116,6 +117,7 @@ class _Unpickler(pickle._Unpickler):
         if type(self.stack[-1]) is not Record:
             raise ValueError("its pickle sets the state of a plain value")
         self.stack[-1].state = state
+        self._on_built(self.stack[-1])
 
     def _bytearray(self) -> None:
         self.stack.append(bytearray(self.read(struct.unpack("<Q", self.read(8))[0])))
@@ -134,9 +136,14 @@ def _no_persistent_ids(_: object) -> None:
     raise ValueError("its pickle refers to data outside itself")
 
 
-def load(stream: IO[bytes], size: int, persistent: Callable[[Any], Any] = _no_persistent_ids) -> Any:
-    """Read one pickle from a stream of at most `size` bytes."""
+def load(
+    stream: IO[bytes],
+    size: int,
+    persistent: Callable[[Any], Any] = _no_persistent_ids,
+    on_built: Callable[[Record], None] = lambda _: None,
+) -> Any:
+    """Read one pickle from a stream of at most `size` bytes. `on_built` is given each object that gets a state."""
     try:
-        return _Unpickler(_Bounded(stream, size), persistent).load()
+        return _Unpickler(_Bounded(stream, size), persistent, on_built).load()
     except (pickle.UnpicklingError, KeyError, AssertionError, Warning) as error:
         raise ValueError(f"its pickle is broken ({error!r})") from None

@@ -1,0 +1,1 @@
+"""TensorFlow's checkpoint bundles: an index, and data files."""
