@@ -30,7 +30,8 @@ CHECKS = (
 def job(folder, *names):
     """The exit codes, and all that was printed. As a launcher would, it ends the job when a process fails."""
     environment = {**os.environ, "XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
-    command, port = [sys.executable, "-W", "error::UserWarning", SUPPORT / "jax_jobs.py"], str(free_port())
+    filters = ["-W", "error::UserWarning", "-W", "ignore:The run has spent"]
+    command, port = [sys.executable, *filters, SUPPORT / "jax_jobs.py"], str(free_port())
     with tempfile.TemporaryFile("a+") as output:
         processes = [
             subprocess.Popen([*command, rank, port, folder, *names], env=environment, stdout=output, stderr=output)

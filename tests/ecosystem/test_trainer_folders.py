@@ -4,7 +4,6 @@ import errno
 import os
 import shutil
 import threading
-import types
 
 import peft
 import pytest
@@ -14,6 +13,7 @@ from transformers import Trainer, TrainerCallback
 
 import statekeep as sk
 from statekeep.api import background
+from statekeep.api.staging import StagingBuffer
 from statekeep.runtime import buffers
 from support import assert_same, trainers
 from support.command import run
@@ -113,10 +113,11 @@ def test_the_memory_for_the_first_copy_is_made_ready_on_another_thread(strategy,
 
     def noting(size):
         made.append(threading.current_thread())
-        return buffers.allocate(size)
+        return StagingBuffer(size)
 
     background.free_spare_buffers()
-    monkeypatch.setattr(background, "buffers", types.SimpleNamespace(allocate=noting, touch=touched.append))
+    monkeypatch.setattr(background, "StagingBuffer", noting)
+    monkeypatch.setattr(buffers, "touch", touched.append)
     train(tmp_path, max_steps=2, save_steps=2, save_strategy=strategy)
     assert len(made) == len(touched) == buffers_made
     assert threading.main_thread() not in made

@@ -99,6 +99,7 @@ def check_training(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", CheckpointWarning)
+    warnings.filterwarnings("ignore", "The run has spent")  # It saves far more often than it trains.
     accelerate_loaders.check_loaders()
     check_training(Path(sys.argv[1]))
     crash(one_epoch, Path(sys.argv[1], "resized"), 2)

@@ -186,6 +186,7 @@ def other_options_warn(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", sk.CheckpointWarning)
+    warnings.filterwarnings("ignore", "The run has spent")  # It saves far more often than it trains.
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     globals()[sys.argv[1]](Path(sys.argv[2]))

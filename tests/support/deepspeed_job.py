@@ -80,6 +80,7 @@ if __name__ == "__main__":
     FOLDER, WORLD = Path(sys.argv[1]), dist.group.WORLD
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", sk.CheckpointWarning)
+    warnings.filterwarnings("ignore", "The run has spent")  # It saves far more often than it trains.
     for options in ((0, None), (0, "bf16"), (1, None), (1, "bf16"), (2, None), (2, "bf16")):
         restored_weights_outlast_a_step(*options)
     stage_3_is_refused_with_advice_that_works()

@@ -12,7 +12,7 @@ from support import raw_bytes
 
 folder, device, kind, *kill_at = sys.argv[1:]
 warnings.simplefilter("error", sk.CheckpointWarning)
-warnings.filterwarnings("ignore", "The run has spent")
+warnings.filterwarnings("ignore", "The run has spent")  # It saves far more often than it trains.
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 torch.use_deterministic_algorithms(True)
 torch.manual_seed(0)

@@ -73,6 +73,7 @@ def accelerate(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", sk.CheckpointWarning)
+    warnings.filterwarnings("ignore", "The run has spent")  # It saves far more often than it trains.
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     for job in accelerate, trainer:

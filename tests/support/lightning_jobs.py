@@ -406,6 +406,7 @@ def fabric_without_the_plugin_is_as_it_was(folder):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", sk.CheckpointWarning)
+    warnings.filterwarnings("ignore", "The run has spent")  # It saves far more often than it trains.
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     dist.init_process_group("gloo")

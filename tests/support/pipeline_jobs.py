@@ -452,6 +452,7 @@ def main(folder, programs):
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     torch.set_num_threads(1)
     warnings.simplefilter("error", sk.CheckpointWarning)
+    warnings.filterwarnings("ignore", "The run has spent")  # It saves far more often than it trains.
     for name in programs:
         globals()[name](folder / name)
         dist.barrier()

@@ -144,6 +144,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     RANK, WORLD = dist.get_rank(), dist.group.WORLD
     warnings.simplefilter("error", sk.CheckpointWarning)
+    warnings.filterwarnings("ignore", "The run has spent")  # It saves far more often than it trains.
     for check in (
         each_rank_gets_its_own_values,
         an_idle_expert_gets_no_other_ranks_slots,

@@ -45,6 +45,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     root = pathlib.Path(sys.argv[1])
     warnings.simplefilter("error", sk.CheckpointWarning)
+    warnings.filterwarnings("ignore", "The run has spent")  # It saves far more often than it trains.
     for name, options in {"replicas": (False, {0}), "shards": (True, {0, 1})}.items():
         launch(root / name, is_sharded=options[0], reporters=options[1], stop_at=2)
         found = launch(root / name, is_sharded=options[0], reporters=options[1])

@@ -465,6 +465,7 @@ if __name__ == "__main__":
     RANK, SIZE, WORLD = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", sk.CheckpointWarning)
+    warnings.filterwarnings("ignore", "The run has spent")  # It saves far more often than it trains.
     for job in sys.argv[2:]:
         name, *arguments = job.split()
         globals()[name](Path(sys.argv[1]), *arguments)

@@ -130,7 +130,7 @@ def check_a_slow_drain(root, local):
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     warnings.simplefilter("error", sk.CheckpointWarning)
-    warnings.filterwarnings("ignore", "The run has spent")
+    warnings.filterwarnings("ignore", "The run has spent")  # It saves far more often than it trains.
     MESH, top = init_device_mesh("cpu", (3,)), pathlib.Path(sys.argv[1])
     if sys.argv[2:]:
         be_killed(top / sys.argv[2], sys.argv[2])

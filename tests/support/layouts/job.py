@@ -40,6 +40,7 @@ def main(folder, *seeds):
     dist.init_process_group("gloo", timeout=timedelta(seconds=15))
     torch.set_num_threads(1)
     warnings.simplefilter("error", sk.CheckpointWarning)
+    warnings.filterwarnings("ignore", "The run has spent")  # It saves far more often than it trains.
     logging.getLogger("statekeep").setLevel(logging.ERROR)
     failures, passed = [], collections.Counter()
     for seed in seeds:
