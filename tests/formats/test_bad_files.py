@@ -117,7 +117,6 @@ def zipped(*names):
         (struct.pack("<4i", 3, 1, 1, 2) + b"\2\0\0\0lr", "Torch7.*torchfile"),
         (zipped("m/archive_format", "m/data/weights/model.pt"), "torch.export.load"),
         (b"\x04\x22\x4d\x18" + bytes(20), "compressed.*Unpack"),
-        (zipped("m/data.pkl", "m/constants.pkl"), "TorchScript"),
         (zipped("readme.txt"), "zip of something else"),
         (b"just some words, and not a checkpoint", "no format that statekeep reads"),
     ],

@@ -22,8 +22,8 @@ def test_file_gives_its_expected_answer(path):
     expected = corpus.expected(path)
     if path.parent.name == "safetensors":
         values = {f"__metadata__/{key}": value for key, value in metadata.items()}
-    assert arrays == corpus.expected_arrays(path)
-    assert values == expected["values"]
+    assert corpus.listed_part(path, arrays) == corpus.expected_arrays(path)
+    assert corpus.listed_part(path, values) == expected["values"]
     assert metadata.get("model_type") == expected.get("model_type")
 
 
@@ -40,7 +40,7 @@ def test_conversion_to_native_keeps_everything(path, tmp_path):
 def test_load_builds_what_open_lists(path, tmp_path):
     source = path if path.is_dir() else io.BytesIO(path.read_bytes())
     sk.save(sk.load(source, into="numpy", decryption_key=corpus.key(path)), tmp_path / "again")
-    assert corpus.answer(tmp_path / "again")[0] == corpus.expected_arrays(path)
+    assert corpus.listed_part(path, corpus.answer(tmp_path / "again")[0]) == corpus.expected_arrays(path)
 
 
 def test_reading_imports_no_framework():

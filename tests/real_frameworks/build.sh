@@ -12,6 +12,7 @@ pip() { "$env/bin/python" -m pip install -q --no-compile "$@"; }
 create() {
   case $1 in
     mindspore | chainer | opencv | tensorflow) conda python=3.11 pip ;;
+    deepspeed) mkdir -p "$env" ;; # It holds only packages, which use .venv's PyTorch.
     dragon) conda python=3.8 pip ;;
     singa) conda python=3.6 pip ;;
     caffe) conda python=3.6 caffe ;;
@@ -33,6 +34,8 @@ fill() {
       pip singa==3.0.0.dev1 ;;
     tensorflow)
       pip tensorflow-cpu==2.22.1 keras==3.16.0 ;;
+    deepspeed)
+      .venv/bin/pip install -q --no-deps --no-build-isolation --target "$env" deepspeed==0.20.4 einops hjson ninja py-cpuinfo ;;
     opencv)
       pip opencv-python-headless==4.10.0.84 ;;
     caffe)

@@ -59,5 +59,11 @@ def answer(source, key=None):
         return arrays, {name: _as_json(value) for name, value in found.values.items()}, found.metadata
 
 
+def listed_part(path, found):
+    """Of a partial answer's checkpoint, only the model is listed."""
+    is_partial = expected(path).get("partial")
+    return {name: item for name, item in found.items() if not is_partial or name.startswith("model/")}
+
+
 def expected_arrays(path):
     return {item["name"]: [item["dtype"], item["shape"], item["sha256"]] for item in expected(path)["arrays"]}

@@ -70,7 +70,7 @@ def attempt(sample, chance, scratch):
     change = chance.choice([mutate, mutate_inside])
     if sample.is_dir():
         shutil.rmtree(scratch, ignore_errors=True)
-        victim = chance.choice(sorted(shutil.copytree(sample, scratch).iterdir()))
+        victim = chance.choice(sorted(filter(Path.is_file, shutil.copytree(sample, scratch).rglob("*"))))
         victim.write_bytes((mutate if victim.suffix == ".distcp" else change)(victim.read_bytes(), chance))
     data = None if sample.is_dir() else change(sample.read_bytes(), chance)
     key = corpus.key(sample) if sample.name.startswith("aes") else None

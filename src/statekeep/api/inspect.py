@@ -196,6 +196,9 @@ def _verify(snapshot: Snapshot) -> Verification:
         ]
         first = next(damage[array] for array in arrays if array in damage)
         raise CorruptCheckpointError(f"{first}\nThe damaged entries are:\n{listing(rows, len(rows))}")
+    for open_sibling in snapshot.siblings:
+        with open_sibling() as sibling:
+            _verify(sibling)
     return Verification(
         snapshot.format, snapshot.checksummed, len(arrays), sum(a.nbytes for a in arrays), snapshot.step
     )

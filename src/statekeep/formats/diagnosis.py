@@ -1,10 +1,7 @@
 """Say why a file or a folder that no format recognises cannot be read."""
 
-import contextlib
 import errno
-import itertools
 import re
-import tarfile
 
 from statekeep.errors import CheckpointError, CorruptCheckpointError, FormatError, listing
 from statekeep.formats.base import FolderSource, Source
@@ -71,8 +68,6 @@ def _other_format(source: Source) -> tuple[str, str] | None:
         return "a Torch7 file", "the torchfile package"
     if source.archive is not None and is_exported_program(source.archive):
         return "a torch.export program", "torch.export.load, and save its state_dict"
-    if _is_first_torch_format(source):
-        return "in PyTorch's first format, a tar", "torch.load with weights_only=False, and save it again"
     if head[4:8] == b"TFL3":
         return "a TensorFlow Lite model", "its interpreter"
     if name.endswith(".pb"):
@@ -83,11 +78,3 @@ def _other_format(source: Source) -> tuple[str, str] | None:
     if head[:1] == b"\x08" and len(head) > 2 and head[1] < 32 and head[2] in b"\x12\x1a\x22\x28\x32\x3a\x42":
         return "an ONNX model", "onnx.load and onnx.numpy_helper"
     return None
-
-
-def _is_first_torch_format(source: Source) -> bool:
-    if source.head[257:262] != b"ustar":
-        return False
-    with contextlib.suppress(tarfile.TarError), tarfile.open(fileobj=source.reader.stream(), mode="r:") as archive:
-        return {member.name for member in itertools.islice(archive, 4)} >= {"pickle", "tensors", "storages"}
-    return False

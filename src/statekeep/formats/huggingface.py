@@ -1,9 +1,11 @@
-"""Hugging Face's folders: a model's, and a Trainer's `checkpoint-N`. Their files are in other formats."""
+"""Hugging Face's folders: a model's, Accelerate's, and a Trainer's `checkpoint-N`. Their files are in other formats."""
 
 import contextlib
+import functools
 import json
+import re
 
-from statekeep.errors import parsing
+from statekeep.errors import listing, parsing, warn
 from statekeep.formats.base import FolderSource
 from statekeep.native import file_sums
 from statekeep.snapshot import tree as trees
@@ -19,6 +21,10 @@ _MODEL_FILES = (
     "diffusion_pytorch_model.safetensors",
 )
 _TRAINER_STATE = "trainer_state.json"
+_OF_ACCELERATE = re.compile(
+    r"(optimizer|scheduler|sampler|dl_state_dict)(_\d+)?\.bin|(random_states|custom_checkpoint)_\d+\.pkl|scaler\.pt"
+    r"|model_\d+\.safetensors|pytorch_model_\d+\.bin"
+)
 
 
 def read_folder(source: FolderSource) -> Snapshot | None:
@@ -28,7 +34,15 @@ def read_folder(source: FolderSource) -> Snapshot | None:
         return None
     if _TRAINER_STATE in source.names:
         return _read_trainer_folder(source, model_file)
-    return source.open_part(source.folder / model_file)
+    siblings = sorted(filter(_OF_ACCELERATE.fullmatch, source.names))
+    if siblings:
+        warn(
+            f"{source.folder} has more training state than its model, which alone is read. `verify` checks these too. "
+            f"To read one, name its file:\n{listing([(name, '') for name in siblings])}"
+        )
+    snapshot = source.open_part(source.folder / model_file)
+    snapshot.siblings = [functools.partial(source.open_part, source.folder / name) for name in siblings]
+    return snapshot
 
 
 def _read_trainer_folder(source: FolderSource, model_file: str) -> Snapshot:

@@ -4,10 +4,11 @@ from statekeep.formats import compressed, flax, hdf5, huggingface, pickle, state
 from statekeep.formats.base import Format
 from statekeep.formats.caffe import reader as caffe_reader
 from statekeep.formats.caffe import writer as caffe_writer
+from statekeep.formats.deepspeed import reader as deepspeed_reader
 from statekeep.formats.mindspore import reader as mindspore_reader
 from statekeep.formats.mindspore import writer as mindspore_writer
 from statekeep.formats.numpy import npy, npz
-from statekeep.formats.pytorch import dcp
+from statekeep.formats.pytorch import dcp, first_format
 from statekeep.formats.pytorch import reader as torch_reader
 from statekeep.formats.pytorch import writer as torch_writer
 from statekeep.formats.safetensors import file as safetensors_file
@@ -40,10 +41,12 @@ FORMATS = (
     DEFAULT_FOR_SHARDS,
     Format("safetensors", safetensors_index),
     Format("torch", torch_reader, write=torch_writer.write, extensions=(".pt", ".pth", ".pth.tar", ".pt.tar")),
+    Format("torch", first_format),
     Format("espnet", write=torch_writer.write_espnet),
     Format("dcp", read_folder=dcp.read_folder, redirect=dcp.folder_of_metadata, extensions=(".distcp",)),
     Format("run", read_folder=statekeep.read_latest_step),
     Format("Hugging Face", read_folder=huggingface.read_folder),
+    Format("deepspeed", read_folder=deepspeed_reader.read_folder),
     Format("singa", singa_archive, write=singa_archive.write, compresses=True),
     Format("npz", npz, write=npz.write, extensions=(".npz",), compresses=True),
     Format("npy", npy, extensions=(".npy",)),

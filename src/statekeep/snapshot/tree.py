@@ -75,6 +75,8 @@ class Snapshot:
     """For a state that several ranks are about to save: what the entry of this name is to the program."""
     check: Callable[[], None] = lambda: None
     """Tests a checksum that covers the whole file, for a format that has no finer ones."""
+    siblings: "list[Callable[[], Snapshot]]" = dataclasses.field(default_factory=list)
+    """Each opens a file that was saved with it and is no part of its tree. `verify` reads those too."""
     resources: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
     def __enter__(self) -> "Snapshot":

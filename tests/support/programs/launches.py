@@ -78,6 +78,7 @@ def _execute(source, folder, tick, note):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", sk.CheckpointWarning)
+        warnings.filterwarnings("ignore", "The run has spent")
         warnings.showwarning = lambda message, *_: note("warnings", str(message).replace(str(folder), "FOLDER"))
         try:
             exec(_compiled(source), namespace)

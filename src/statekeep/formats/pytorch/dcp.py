@@ -1,4 +1,4 @@
-"""Read a torch.distributed.checkpoint folder. Each chunk in its files is a whole `torch.save` zip."""
+"""Read a torch.distributed.checkpoint folder. Each chunk is a whole `torch.save` zip, or is in a file's safetensors."""
 
 import contextlib
 import functools
@@ -22,6 +22,7 @@ from statekeep.snapshot.boxes import Box
 from statekeep.snapshot.dtypes import DType
 from statekeep.snapshot.tree import Branch, Node, Snapshot
 from statekeep.storage.base import Path
+from statekeep.storage.fileobject import FileObject
 from statekeep.storage.files import Reader
 
 
@@ -70,37 +71,57 @@ def read_folder(source: FolderSource) -> Snapshot | None:
     def opened(name: str) -> Reader:
         return (folder / name).open()
 
-    def loader(info: Any) -> Callable[[], Node]:
+    def is_in_safetensors(file: str, offset: int) -> bool:
+        with opened(file).stream(min(offset, opened(file).size)) as stream:
+            return stream.read(9)[4:] == b"\0\0\0\0{"
+
+    @functools.lru_cache(maxsize=64)
+    def safetensors_at(file: str, offset: int) -> Any:
+        """All the tensors of a file follow its other values, and each one's offset is that of them all."""
+        return source.open_part(FileObject(opened(file).stream(offset), str(folder / file))).tree.items
+
+    def loader(info: Any, name: str) -> Callable[[], Node]:
         fields = attributes(info)
         file, offset, length = fields["relative_path"], fields["offset"], fields["length"]
         if fields.get("transform_descriptors"):
             raise FormatError(f"{where} was saved through a transform, such as compression, that statekeep lacks.")
         if file not in present:
             raise missing_file(where, str(file))
-        return lambda: reader.read_zip(zips.Archive(Window(opened(file), offset, length), verify), f"{file}@{offset}:")
+
+        def load() -> Node:
+            if has_safetensors and is_in_safetensors(file, offset):
+                return safetensors_at(file, offset)[name]
+            return reader.read_zip(zips.Archive(Window(opened(file), offset, length), verify), f"{file}@{offset}:")
+
+        return load
 
     present = set(names)
     data = (folder / ".metadata").read_bytes()
     with contextlib.ExitStack() as resources, parsing(f"{where}/.metadata"):
         resources.callback(opened.cache_clear)  # A reader closes when it is dropped.
+        resources.callback(safetensors_at.cache_clear)
         metadata = attributes(unpickler.load(io.BytesIO(data), len(data)))
         places = {}
         for index, info in metadata["storage_data"].items():
             fields = attributes(index)
             places[fields["fqn"], _size(fields.get("offset"))] = info
+        chunk = next((attributes(info) for (_, start), info in places.items() if start is not None), {})
+        has_safetensors = chunk.get("relative_path") in present and is_in_safetensors(
+            chunk["relative_path"], chunk["offset"]
+        )
         root = Branch("dict", {})
         try:
             for name, item in metadata["state_dict_metadata"].items():
                 if item.name.endswith("TensorStorageMetadata"):
-                    node = _tensor(item, f"{where}: {name}", lambda start: loader(places[name, start]))  # noqa: B023
+                    node = _tensor(item, f"{where}: {name}", lambda start: loader(places[name, start], name))  # noqa: B023
                 else:
-                    node = loader(places[name, None])()
+                    node = loader(places[name, None], name)()
                 _insert(root, (metadata.get("planner_data") or {}).get(name, (name,)), node)
             tree = trees.from_containers(_with_lists(root))
             trees.leaves(tree)
         except UnsupportedValueError as error:
             raise FormatError(f"{where} cannot be read. {error}") from None
-        return Snapshot(tree, checksummed=True, resources=resources.pop_all())
+        return Snapshot(tree, checksummed=not has_safetensors, resources=resources.pop_all())
 
 
 def _size(raw: Any) -> tuple[int, ...] | None:

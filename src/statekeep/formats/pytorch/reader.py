@@ -1,14 +1,15 @@
-"""Read what `torch.save` writes: a zip, or the five pickles of the legacy form."""
+"""Read what `torch.save` writes: a zip, or the five pickles of the legacy form. TorchScript's is a zip too."""
 
 import io
+from collections.abc import Mapping
 from typing import Any
 
-from statekeep.errors import FormatError
 from statekeep.formats.base import Source
 from statekeep.formats.common import zips
 from statekeep.formats.common.pickle import unpickler
-from statekeep.formats.common.pickle.interpreter import Interpreter
-from statekeep.formats.pytorch import tensors
+from statekeep.formats.common.pickle.interpreter import Interpreter, Rule
+from statekeep.formats.common.unread import warn_of_unread
+from statekeep.formats.pytorch import tensors, torchscript
 from statekeep.formats.pytorch.legacy import load_legacy
 from statekeep.formats.pytorch.storages import Storage, storage_dtype, storage_record
 from statekeep.snapshot.tree import Node, Snapshot
@@ -36,14 +37,9 @@ def read(source: Source) -> Snapshot:
     return Snapshot(Interpreter(source.name, tensors.RULES).tree(load_legacy(source.reader)))
 
 
-def read_zip(archive: zips.Archive, part: str = "") -> Node:
+def read_zip(archive: zips.Archive, part: str = "", rules: Mapping[str, Rule] = tensors.RULES) -> Node:
     """`part` tells it from the other zips of one checkpoint."""
     folder, where = _folder(archive), archive.reader.name
-    if f"{folder}constants.pkl" in archive.members:
-        raise FormatError(
-            f"{where} is a TorchScript program, which statekeep recognises and does not read. "
-            "Save its state_dict with torch.jit.load and torch.save."
-        )
     big = f"{folder}byteorder" in archive.members and archive.member(f"{folder}byteorder").read(0, 3) == b"big"
     storages: dict[Any, Storage] = {}
 
@@ -61,4 +57,13 @@ def read_zip(archive: zips.Archive, part: str = "") -> Node:
         return storage_record(storages[key])
 
     data = archive.member(f"{folder}data.pkl").read()
-    return Interpreter(where, tensors.RULES, part).tree(unpickler.load(io.BytesIO(data), len(data), persistent))
+    interpreter, raw = Interpreter(where, rules, part), unpickler.load(io.BytesIO(data), len(data), persistent)
+    if f"{folder}constants.pkl" in archive.members:
+        return torchscript.state_dict(archive, str(folder), raw, interpreter)
+    stored = {
+        name: name.removeprefix(f"{folder}data/") for name in archive.members if name.startswith(f"{folder}data/")
+    }
+    warn_of_unread(
+        where, [(name, "a storage that no tensor uses") for name, key in stored.items() if key not in storages]
+    )
+    return interpreter.tree(raw)

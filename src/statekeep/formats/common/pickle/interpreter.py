@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from statekeep.errors import listing, warn
 from statekeep.formats.common.pickle import ndarrays
 from statekeep.formats.common.pickle.unpickler import Global, Record
+from statekeep.formats.common.unread import warn_of_unread
 from statekeep.snapshot import instances
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
@@ -17,6 +18,7 @@ from statekeep.snapshot.values import Tagged, is_key
 Rule = Callable[["Interpreter", Record], Any]
 
 _UNFINISHED = object()
+_ARRAY_RECORDS = ("torch storage", "torch.storage._load_from_bytes", "numpy.core.multiarray._reconstruct")
 _PYTHON_2_NAMES = {"long": "int", "unicode": "str"}
 """Protocol 2 writes these, and `torch.save` uses it."""
 
@@ -37,6 +39,8 @@ class Interpreter:
         self._cycles = 0
         self.unknown: dict[str, None] = {}
         self._modules = 0
+        self.left_out: list[tuple[str, Any]] = []
+        """By name, the attributes of modules that are no part of their `state_dict`."""
 
     def tree(self, raw: Any) -> Node:
         value = self.value(raw)
@@ -44,6 +48,9 @@ class Interpreter:
         if self.unknown:
             rows = listing([(name, "") for name in self.unknown], 30)
             warn(f"{self.where} names classes that statekeep does not know; each is read as its plain fields:\n{rows}")
+        seen = set(self._done)
+        lost = [name for name, item in self.left_out if _holds_an_array(item, seen)]
+        warn_of_unread(self.where, [(name, "holds an array, and is no parameter or saved buffer") for name in lost])
         return tree
 
     def value(self, raw: Any) -> Any:
@@ -115,10 +122,27 @@ class Interpreter:
         passing = self.value(state.get("_non_persistent_buffers_set")) or ()
         own = {**pairs(state.get("_parameters", {})), **pairs(state.get("_buffers", {}))}
         found = {prefix + name: item for name, item in own.items() if item is not None and name not in passing}
+        others = {name: item for name, item in state.items() if name not in ("_parameters", "_buffers", "_modules")}
+        self.left_out += [(f"{prefix}{name}", item) for name, item in (own | others).items()]
         for name, child in pairs(state.get("_modules", {})).items():
             if type(child) is Record:
                 found.update(self._module_state(child, f"{prefix}{name}."))
         return found
+
+
+def _holds_an_array(raw: Any, seen: set[int]) -> bool:
+    """Other than in the objects that have been `seen`, by `id`. Those that it looks at are added."""
+    waiting, found = [raw], False
+    while waiting:
+        if id(item := waiting.pop()) in seen:
+            continue
+        if type(item) is Record:
+            found |= item.name in _ARRAY_RECORDS
+            waiting += (*item.args, item.state, item.items, item.appended)
+        elif type(item) in (dict, list, tuple):
+            waiting += item.values() if type(item) is dict else item
+        seen.add(id(item))
+    return found
 
 
 def _is_wrapper(record: Record) -> bool:
