@@ -29,3 +29,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "state.safetensors"
+
+
+@pytest.fixture(autouse=True)
+def no_warning_of_waiting(request, monkeypatch):
+    """Most tests save far more often than they train, and how long they wait is chance."""
+    if request.path.name != "test_pace.py":
+        monkeypatch.setattr("statekeep.run.pace._LEAST_TO_MENTION", float("inf"))

@@ -88,7 +88,11 @@ class StepCheckpointer(Checkpointer):
         try:
             self.wait_until_durable()
         finally:
-            threads.uninterrupted(self._unlock_after_the_write)
+            has_written = self._write is None or self._write.has_ended  # Its end may start a drain.
+            if has_written and not (self._tier is not None and self._tier.drain.is_busy):
+                self._history.unlock()  # At once, since Ctrl-C could keep a thread for it from starting.
+            else:
+                threads.uninterrupted(self._unlock_after_the_write)
             free_spare_buffers()
 
     def _unlock_after_the_write(self) -> None:
