@@ -32,7 +32,9 @@ def path(tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def no_warning_of_waiting(request, monkeypatch):
+def no_warning_of_waiting(request):
     """Most tests save far more often than they train, and how long they wait is chance."""
-    if request.path.name != "test_pace.py":
-        monkeypatch.setattr("statekeep.run.pace._LEAST_TO_MENTION", float("inf"))
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.name != "test_pace.py":
+            patch.setattr("statekeep.run.pace._LEAST_TO_MENTION", float("inf"))
+        yield
