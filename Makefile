@@ -69,7 +69,7 @@ bench-all: bench
 	touch $@
 
 .venv/dev: .venv/demo requirements-dev.txt
-	$(BIN)/pip install -q -e '.[hdf5,buckets,encryption,fast,tensorflow]' -r requirements-dev.txt
+	$(BIN)/pip install -q -e '.[hdf5,buckets,encryption,fast,tensorflow,orbax]' -r requirements-dev.txt
 	touch $@
 
 # PyTorch comes from conda-forge, which has a build of it without CUDA's gigabytes.

@@ -32,7 +32,7 @@ def test_a_pickle_runs_nothing_and_its_weights_still_load(protocol, tmp_path):
     with pytest.warns(sk.CheckpointWarning, match=r"mkdir\n  builtins.eval") as caught:
         loaded = sk.load(io.BytesIO(pickle.dumps(state, protocol)))
     assert len(caught) == 1
-    assert (loaded["w"].tolist(), loaded["b"]) == ([1, 1], {"args": ["1"]})
+    assert (loaded["w"].tolist(), loaded["b"]) == ([1, 1], "1")
     assert not list(tmp_path.iterdir())
 
 

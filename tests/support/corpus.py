@@ -24,7 +24,8 @@ def extra_for(path):
     """The module that reading it needs, if any."""
     if path.suffix in (".h5", ".keras"):
         return "h5py"
-    return "cryptography" if path.name.startswith("aes") else {"tensorflow": "google_crc32c"}.get(path.parent.name)
+    by_format = {"tensorflow": "google_crc32c", "orbax": "tensorstore"}
+    return "cryptography" if path.name.startswith("aes") else by_format.get(path.parent.name)
 
 
 def label(path):

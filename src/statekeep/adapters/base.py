@@ -131,6 +131,9 @@ class MatchContext(Protocol):
     def may_reshape(self, name: str | None) -> bool:
         """Whether what stands at this name is to take the file's structure, whatever its own is."""
 
+    def rearrange(self, name: str | None, items: dict[str, Node]) -> None:
+        """Give a stored branch these items, which are its own under other names."""
+
     def name_of(self, array: object) -> str | None:
         """The first name that a live array has in the target."""
 

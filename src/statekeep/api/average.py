@@ -23,6 +23,7 @@ from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array, Piece, block_ranges, read_by_boxes
 from statekeep.snapshot.boxes import Box
 from statekeep.snapshot.dtypes import DType, NDArray
+from statekeep.snapshot.overflow import Overflows
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import Branch, Node, Snapshot, key_name, prefix_of
 from statekeep.storage.locating import Location, locate
@@ -89,11 +90,11 @@ def write_average(
             stored.check()
             snapshots.append(Selection(root, NameFilter()).of(stored))
             warn_of_rank_0s_values(snapshots[-1])
-        means = _means(snapshots, shares)
-        last = snapshots[-1]
-        return write_stored(
-            dataclasses.replace(last, tree=_with_leaves(last.tree, None, means), step=None), row, target
-        )
+        means, last = _means(snapshots, shares, overflows := Overflows()), snapshots[-1]
+        result = dataclasses.replace(last, tree=_with_leaves(last.tree, None, means), step=None)
+        written = write_stored(result, row, target)
+    overflows.warn(str(target.place), "The last source sets the dtypes, so put the widest last.")
+    return written
 
 
 def _checked_weights(weights: Iterable[float] | None, count: int) -> list[float]:
@@ -107,7 +108,7 @@ def _checked_weights(weights: Iterable[float] | None, count: int) -> list[float]
     return given
 
 
-def _means(snapshots: list[Snapshot], weights: list[float]) -> dict[str, Array]:
+def _means(snapshots: list[Snapshot], weights: list[float], overflows: Overflows) -> dict[str, Array]:
     """By name. Two names share a mean only if they are tied in every source."""
     floats = [_float_arrays(snapshot) for snapshot in snapshots]
     last = floats[-1]
@@ -134,7 +135,10 @@ def _means(snapshots: list[Snapshot], weights: list[float]) -> dict[str, Array]:
     means = {}
     for name, like in last.items():
         if (terms := tuple(arrays[name] for arrays in floats)) not in made:
-            made[terms] = Array(like.dtype, like.shape, (_Mean(terms, weights, like.dtype),), like.kind)
+            is_mixed = like.dtype.kind != "c" and any(term.dtype != like.dtype for term in terms)
+            dtype = dtypes.parse("float64") if is_mixed else like.dtype
+            mean = Array(dtype, like.shape, (_Mean(terms, weights, dtype),), like.kind)
+            made[terms] = overflows.watched(name, mean, like.dtype).cast(like.dtype)
         means[name] = made[terms]
     return means
 

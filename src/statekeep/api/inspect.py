@@ -11,6 +11,7 @@ from statekeep.api.reading import read_with
 from statekeep.distributed.group import Group
 from statekeep.distributed.own_values import warn_of_rank_0s_values
 from statekeep.errors import CorruptCheckpointError, listing, printable
+from statekeep.formats.common.unread import warn_of_unread
 from statekeep.formats.opening import open_snapshot
 from statekeep.snapshot import transfer
 from statekeep.snapshot import tree as trees
@@ -196,6 +197,7 @@ def _verify(snapshot: Snapshot) -> Verification:
         ]
         first = next(damage[array] for array in arrays if array in damage)
         raise CorruptCheckpointError(f"{first}\nThe damaged entries are:\n{listing(rows, len(rows))}")
+    warn_of_unread(snapshot.source, snapshot.unread())
     for open_sibling in snapshot.siblings:
         with open_sibling() as sibling:
             _verify(sibling)

@@ -10,8 +10,9 @@ import typer
 
 from statekeep.api.reading import Selection
 from statekeep.errors import CheckpointError
-from statekeep.formats.opening import open_snapshot
+from statekeep.formats.opening import foreign_steps, open_snapshot
 from statekeep.native import steps
+from statekeep.run.managing import is_run
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.selection import NameFilter, select
 from statekeep.storage.base import Path, Place, as_path
@@ -60,7 +61,13 @@ def path(text: str) -> Path:
 def chosen(source: str, step: str | None) -> Path:
     """The source, or the step of it that --step names."""
     which = step_choice(step)
-    return path(source) if which is None else steps.choose(path(source), which).place
+    if which is None:
+        return path(source)
+    if is_run(folder := path(source)) or not (found := foreign_steps(folder)):
+        return steps.choose(folder, which).place
+    if (chosen := found.get(max(found) if which == "latest" else which)) is None:  # type: ignore[arg-type]
+        raise CheckpointError(f"{folder} is another tool's run. Choose one of its steps: {', '.join(map(str, found))}.")
+    return chosen
 
 
 def selection(

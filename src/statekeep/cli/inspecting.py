@@ -68,6 +68,7 @@ def describe(snapshot: Snapshot, *, stats: bool) -> dict[str, Any]:
         "format": snapshot.format,
         "checksummed": snapshot.checksummed,
         "step": snapshot.step,
+        "other_steps": snapshot.other_steps,
         "metadata": snapshot.metadata,
         "totals": totals,
         "arrays": arrays,
@@ -87,6 +88,8 @@ def show(facts: dict[str, Any], names: list[str], *, everything: bool) -> None:
         output.size(totals["nbytes"]),
     )
     say(", ".join((*sums, counted(len(facts["values"]), "plain value"))))
+    if facts["other_steps"]:
+        say(f"step {facts['step']}; --step chooses one of the others: {output.short(facts['other_steps'])}")
     for key, value in facts["metadata"].items():
         say(("metadata ", "dim"), f"{key} = {output.short(value)}")
     entries = {}

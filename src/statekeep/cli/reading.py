@@ -1,7 +1,10 @@
 """The commands that only read: inspect, verify and diff."""
 
+import contextlib
 import dataclasses
-from typing import Annotated, Any
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
@@ -11,12 +14,15 @@ from statekeep.cli import arguments, inspecting, output
 from statekeep.cli.arguments import Exclude, Include, Json, KeyFile, Renames, Root, Source, StepChoice
 from statekeep.cli.output import counted, say
 from statekeep.errors import missing_file
-from statekeep.formats.opening import open_snapshot
+from statekeep.formats.opening import foreign_steps, open_snapshot
 from statekeep.native import folder as folders
 from statekeep.native import steps
 from statekeep.run.managing import is_run
 from statekeep.snapshot import tree as trees
 from statekeep.storage.base import Path
+
+_Damage: TypeAlias = list[tuple[int | None, Path, Exception]]
+"""Each row has a step's number if that is known, its folder and the error."""
 
 
 def inspect(
@@ -47,7 +53,11 @@ def verify(source: Source, as_json: Json = False, key_file: KeyFile = None, step
     with output.reporting(as_json):
         key, place = arguments.decryption_key(key_file), arguments.chosen(source, step)
         if is_run(place):
-            _verify_run(source, place, as_json)
+            _verify_run(source, place, as_json, key)
+            return
+        if others := _other_tools_steps(place, key):
+            nbytes = sum(arguments.nbytes(folder, key) for folder in others.values())
+            _verify_steps(source, list(others.items()), key, as_json, nbytes=nbytes)
             return
         with output.progress("Verifying", lambda: arguments.nbytes(place, key)):
             result = sk.verify(place.for_users(), decryption_key=key)
@@ -67,33 +77,60 @@ def _show_verified(where: object, result: sk.Verification) -> None:
     )
 
 
-def _verify_run(source: str, folder: Path, as_json: bool) -> None:
+def _other_tools_steps(place: Path, key: bytes | None) -> dict[int, Path]:
+    """A Trainer's output folder that has a final model stands for that model."""
+    found = foreign_steps(place)
+    with contextlib.suppress(sk.CheckpointError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if found:
+            with open_snapshot(place, key=key) as snapshot:
+                return found if snapshot.step is not None else {}
+    return found
+
+
+def _verify_run(source: str, folder: Path, as_json: bool, key: bytes | None) -> None:
     found = steps.scan(folder)
-    damage: list[tuple[int | None, Path, Exception]] = [(None, place, error) for place, error in found.damaged]
+    damage: _Damage = [(None, place, error) for place, error in found.damaged]
     damage += [(None, place, missing_file(str(place), folders.MANIFEST)) for place in found.without_manifest]
+    places, nbytes = [(step.number, step.place) for step in found.steps], sum(s.record.nbytes or 0 for s in found.steps)
+    _verify_steps(source, places, key, as_json, nbytes=nbytes, damage=damage, set_aside=found.set_aside)
+
+
+def _verify_steps(
+    source: str,
+    places: Sequence[tuple[int, Path]],
+    key: bytes | None,
+    as_json: bool,
+    *,
+    nbytes: int,
+    damage: _Damage | None = None,
+    set_aside: Sequence[Path] = (),
+) -> None:
+    damage = damage or []
     sound: list[tuple[Path, sk.Verification]] = []
-    with output.progress("Verifying", lambda: sum(step.record.nbytes or 0 for step in found.steps)):
-        for step in found.steps:
+    with output.progress("Verifying", lambda: nbytes):
+        for number, place in places:
             try:
-                sound.append((step.place, sk.verify(step.place.for_users())))
+                result = sk.verify(place.for_users(), decryption_key=key)
+                sound.append((place, dataclasses.replace(result, step=number)))
             except sk.CorruptCheckpointError as error:
-                damage.append((step.number, step.place, error))
+                damage.append((number, place, error))
             except FileNotFoundError:  # A live job has pruned it meanwhile.
                 continue
     if not sound and not damage:
-        raise sk.CheckpointError(f"{folder} has no step that is not set aside. Name a step's own folder.")
+        raise sk.CheckpointError(f"{source} has no step that is not set aside. Name a step's own folder.")
     if as_json:
         rows: list[dict[str, Any]] = [{"ok": True, "path": str(p), **dataclasses.asdict(result)} for p, result in sound]
         rows += [{"ok": False, "path": str(place), "step": n, "message": str(why)} for n, place, why in damage]
         rows.sort(key=lambda row: (row["step"] is None, row["step"] or 0))
         summary = output.error_facts(damage[0][2]) if damage else {"ok": True, **dataclasses.asdict(sound[-1][1])}
-        output.print_json({**summary, "source": source, "steps": rows, "set_aside": list(map(str, found.set_aside))})
+        output.print_json({**summary, "source": source, "steps": rows, "set_aside": list(map(str, set_aside))})
     else:
         for place, result in sound:
             _show_verified(place, result)
-        for number, place, why in damage:
-            output.say_lines(("damaged ", "bold red"), f"{place}{'' if number is None else f': step {number}'}: {why}")
-        for place in found.set_aside:
+        for step, place, why in damage:
+            output.say_lines(("damaged ", "bold red"), f"{place}{'' if step is None else f': step {step}'}: {why}")
+        for place in set_aside:
             say(("not read ", "dim"), f"{place}: it is set aside")
     raise typer.Exit(output.DAMAGED_OR_DIFFERENT if damage else 0)
 

@@ -63,6 +63,8 @@ class Format:
     _: dataclasses.KW_ONLY
     read_folder: Callable[[FolderSource], Snapshot | None] | None = None
     """Returns None if the folder is not in this format."""
+    steps: Callable[[FolderSource], dict[int, Path]] | None = None
+    """By number, the finished checkpoints in a folder of several. Such a folder stands for its latest."""
     redirect: Callable[[Path, str | None], Path | None] | None = None
     """Given a path that is no folder, and its `kind`: the path to open in its place, if it stands for another."""
     has_unique_names: bool = False

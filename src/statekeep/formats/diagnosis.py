@@ -45,8 +45,8 @@ def explain_folder(source: FolderSource) -> Exception:
         return FileNotFoundError(errno.ENOENT, "No checkpoint has been completed in this folder", str(folder))
     if "saved_model.pb" in names:
         return FormatError(f"{folder} is a TensorFlow SavedModel with no variables. Its weights are in its graph.")
-    if "_CHECKPOINT_METADATA" in names or "_METADATA" in names:
-        return FormatError(f"{folder} is an Orbax checkpoint, which statekeep does not read. Restore it with Orbax.")
+    if "manifest.ocdbt" in names:
+        return FormatError(f"{folder} is an OCDBT database without Orbax's _METADATA. Name the folder that has both.")
     return FormatError(
         f"{folder} is a folder with no manifest, index or steps. Name a checkpoint in it:\n"
         + listing([(name, "") for name in names], 8)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from statekeep.errors import FormatError, printable
 from statekeep.formats.base import Source
 from statekeep.formats.common.pieces import SegmentsPiece
-from statekeep.formats.common.unread import warn_of_unread
+from statekeep.formats.common.unread import tail, warn_of_unread
 from statekeep.snapshot import dtypes
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array, check_shape
@@ -46,14 +46,17 @@ class _Range(NamedTuple):
 
 
 def recognises(source: Source) -> bool:
-    return bool(_START.match(source.head))
+    return starts(source.head)
+
+
+def starts(head: bytes) -> bool:
+    return bool(_START.match(head))
 
 
 def read(source: Source) -> Snapshot:
     parser = _Parser(source)
     tree = trees.from_containers(parser.value())
-    if rest := source.reader.size - parser.stream.tell():
-        warn_of_unread(source.name, [(f"{rest:,} bytes", "after its msgpack data")])
+    warn_of_unread(source.name, tail(source.reader.size, parser.stream.tell(), "its msgpack data"))
     return Snapshot(tree)
 
 

@@ -14,7 +14,7 @@ from statekeep.formats.base import Source
 from statekeep.formats.common import flat, saved_types
 from statekeep.formats.common.flat import FlatValue
 from statekeep.formats.common.pieces import check_expansion
-from statekeep.formats.common.unread import warn_of_unread
+from statekeep.formats.common.unread import tail, warn_of_unread
 from statekeep.native.destination import Destination
 from statekeep.runtime.buffers import BLOCK
 from statekeep.snapshot import dtypes
@@ -52,11 +52,20 @@ def read(source: Source) -> Snapshot:
         if _is_keras_3(tree):
             tree = _without_empty_groups(tree)
         caffe = _as_caffe(tree.items)
+        if caffe is not None and "diff" in tree.items:
+            walk.unread.append(("diff", "the gradients"))
         note = file.attrs.get(saved_types.KEY)
-    warn_of_unread(source.name, walk.unread)
+    warn_of_unread(source.name, [*walk.unread, *tail(source.reader.size, _declared_end(source.head), "its end")])
     snapshot = Snapshot(tree) if caffe is None else Snapshot(caffe, format="caffe")
     snapshot.saved_types = note if isinstance(note, str) else ""
     return snapshot
+
+
+def _declared_end(superblock: bytes) -> int:
+    """It is the third address."""
+    version = superblock[8]
+    first, width = (24 + 4 * version, superblock[13]) if version < 2 else (12, superblock[9])
+    return int.from_bytes(superblock[first + 2 * width : first + 3 * width], "little")
 
 
 class _Walk:

@@ -58,14 +58,36 @@ def _open_file(place: Place, verify: bool, key: bytes | None, outer: tuple[Forma
         raise diagnosis.explain_file(source)
 
 
+def _folder_source(folder: Path, verify: bool = True, key: bytes | None = None) -> FolderSource:
+    return FolderSource(folder, folder.names(), verify, functools.partial(_open_file, verify=verify, key=key))
+
+
 def _open_folder(folder: Path, verify: bool, key: bytes | None) -> Snapshot:
-    source = FolderSource(folder, folder.names(), verify, functools.partial(_open_file, verify=verify, key=key))
+    source = _folder_source(folder, verify, key)
+    snapshot = _read_folder(source)
+    if snapshot is None and (steps := foreign_steps(folder)):
+        source = _folder_source(steps[max(steps)], verify, key)
+        if (snapshot := _read_folder(source)) is not None:
+            *snapshot.other_steps, snapshot.step = steps
+    if snapshot is None:
+        raise diagnosis.explain_folder(source)
+    if folder.expected_step not in (None, snapshot.step):
+        snapshot.resources.close()
+        message = f"Step {folder.expected_step} is gone, and something else has been saved in its folder"
+        raise FileNotFoundError(errno.ENOENT, message, str(folder))
+    return snapshot
+
+
+def _read_folder(source: FolderSource) -> Snapshot | None:
     for row in table.FORMATS:
         if row.read_folder and (snapshot := row.read_folder(source)) is not None:
-            snapshot.format, snapshot.source = snapshot.format or row.name, snapshot.source or str(folder)
-            if folder.expected_step not in (None, snapshot.step):
-                snapshot.resources.close()
-                message = f"Step {folder.expected_step} is gone, and something else has been saved in its folder"
-                raise FileNotFoundError(errno.ENOENT, message, str(folder))
+            snapshot.format, snapshot.source = snapshot.format or row.name, snapshot.source or str(source.folder)
             return snapshot
-    raise diagnosis.explain_folder(source)
+    return None
+
+
+def foreign_steps(folder: Path) -> dict[int, Path]:
+    """The steps of another tool's run, in order. There are none in any other place."""
+    source = _folder_source(folder) if folder.kind() == "folder" else None
+    found = (row.steps(source) for row in table.FORMATS if source and row.steps)
+    return dict(sorted(next(filter(None, found), {}).items()))

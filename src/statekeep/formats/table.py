@@ -1,6 +1,6 @@
 """Every format, for files and folders alike. Readers try the rows in order, so those with weak marks come last."""
 
-from statekeep.formats import compressed, flax, hdf5, huggingface, pickle, statekeep, zipped
+from statekeep.formats import compressed, flax, hdf5, huggingface, keras_shards, pickle, statekeep, zipped
 from statekeep.formats.base import Format
 from statekeep.formats.caffe import reader as caffe_reader
 from statekeep.formats.caffe import writer as caffe_writer
@@ -8,7 +8,8 @@ from statekeep.formats.deepspeed import reader as deepspeed_reader
 from statekeep.formats.mindspore import reader as mindspore_reader
 from statekeep.formats.mindspore import writer as mindspore_writer
 from statekeep.formats.numpy import npy, npz
-from statekeep.formats.pytorch import dcp, first_format
+from statekeep.formats.orbax import reader as orbax_reader
+from statekeep.formats.pytorch import dcp, dcp_shards, first_format
 from statekeep.formats.pytorch import reader as torch_reader
 from statekeep.formats.pytorch import writer as torch_writer
 from statekeep.formats.safetensors import file as safetensors_file
@@ -39,13 +40,16 @@ DEFAULT_FOR_SHARDS = Format(
 FORMATS = (
     DEFAULT,
     DEFAULT_FOR_SHARDS,
+    Format("keras", keras_shards),
     Format("safetensors", safetensors_index),
     Format("torch", torch_reader, write=torch_writer.write, extensions=(".pt", ".pth", ".pth.tar", ".pt.tar")),
     Format("torch", first_format),
     Format("espnet", write=torch_writer.write_espnet),
     Format("dcp", read_folder=dcp.read_folder, redirect=dcp.folder_of_metadata, extensions=(".distcp",)),
     Format("run", read_folder=statekeep.read_latest_step),
-    Format("Hugging Face", read_folder=huggingface.read_folder),
+    Format("Hugging Face", read_folder=huggingface.read_folder, steps=huggingface.steps),
+    Format("dcp", read_folder=dcp_shards.read_folder),
+    Format("orbax", read_folder=orbax_reader.read_folder, steps=orbax_reader.steps),
     Format("deepspeed", read_folder=deepspeed_reader.read_folder),
     Format("singa", singa_archive, write=singa_archive.write, compresses=True),
     Format("npz", npz, write=npz.write, extensions=(".npz",), compresses=True),

@@ -91,6 +91,10 @@ class Ledger:
     def may_reshape(self, name: str | None) -> bool:
         return name in self.leeway.names
 
+    def rearrange(self, name: str | None, items: dict[str, Node]) -> None:
+        self.mark_used(name)
+        self.findings.unused |= dict.fromkeys(self.stored.replace_items(name, items))
+
     def array_named(self, name: str | None) -> Any:
         return None if name is None else self.findings.arrays.get(name)
 

@@ -37,6 +37,17 @@ class NameIndex:
                 known.items.setdefault(parts[cut], node)
             return
 
+    def replace_items(self, name: str | None, items: dict[Any, Node]) -> list[str]:
+        """Change a branch, and return the names of its new entries."""
+        branch = self.branches[name]
+        for old in names_under(name, branch):
+            self.leaves.pop(old, None)
+        branch.items = items
+        new = {prefix_of(name) + key: leaf for key, leaf in trees.leaves(branch).items()}
+        self.leaves |= new
+        self.branches |= trees.branches(branch, name)
+        return list(new)
+
     def __contains__(self, name: str | None) -> bool:
         return name is None or name in self.leaves or name in self.branches
 

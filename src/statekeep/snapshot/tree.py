@@ -68,6 +68,8 @@ class Snapshot:
     """Differs between any two saves of different states, where the format can tell."""
     step: int | None = None
     """Its number, if it is a step of a run."""
+    other_steps: list[int] = dataclasses.field(default_factory=list)
+    """If it was opened as the latest step of another tool's run."""
     origin: Origin = dataclasses.field(default_factory=Origin)
     ranks: Ranks | None = None
     """If it was saved by several."""
@@ -77,6 +79,8 @@ class Snapshot:
     """Tests a checksum that covers the whole file, for a format that has no finer ones."""
     siblings: "list[Callable[[], Snapshot]]" = dataclasses.field(default_factory=list)
     """Each opens a file that was saved with it and is no part of its tree. `verify` reads those too."""
+    unread: Callable[[], list[tuple[str, str]]] = list
+    """Names and remarks for what only `verify` tells of: what is costly to find, or likely the same weights again."""
     resources: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
     def __enter__(self) -> "Snapshot":

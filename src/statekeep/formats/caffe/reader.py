@@ -9,10 +9,12 @@ from statekeep.formats.base import Source
 from statekeep.formats.common import protobuf
 from statekeep.formats.common.pieces import FilePiece
 from statekeep.formats.common.protobuf import BYTES, VARINT, Field, Scanner
+from statekeep.formats.common.unread import warn_of_unread
 from statekeep.snapshot import dtypes
 from statekeep.snapshot.arrays import Array, Piece, check_shape
 from statekeep.snapshot.tree import Branch, Node, Snapshot
 
+_DIFFS = (6, 9, 13)
 _RAW_TYPES = ("float64", "float32", "float16", "int32", "uint32", "bool")  # NVIDIA's fork.
 
 
@@ -57,7 +59,7 @@ def _blobs(scanner: Scanner, fields: list[Field], name: str) -> Branch:
 
 
 def _model(scanner: Scanner, fields: Iterator[Field]) -> Snapshot:
-    snapshot = Snapshot(Branch("dict", {}))
+    snapshot, with_diffs = Snapshot(Branch("dict", {})), []
     for field in fields:
         if field.number == 1:
             snapshot.metadata["name"] = scanner.text(field)
@@ -67,8 +69,11 @@ def _model(scanner: Scanner, fields: Iterator[Field]) -> Snapshot:
                 warn(f"{scanner.reader.name} has two layers called {printable(name)}. As in Caffe, the last counts.")
             if blobs:
                 snapshot.tree.items[name] = _blobs(scanner, blobs, name)
+            if any(part.number in _DIFFS and part.end > part.start for blob in blobs for part in scanner.inside(blob)):
+                with_diffs.append((name, "its gradients"))
     if not snapshot.tree.items:
         raise ValueError("it holds no blobs")
+    warn_of_unread(scanner.reader.name, with_diffs)
     return snapshot
 
 

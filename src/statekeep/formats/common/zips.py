@@ -11,6 +11,7 @@ from typing import IO
 
 from statekeep.errors import CorruptCheckpointError, FormatError, damaged, parsing, printable
 from statekeep.formats.base import Source
+from statekeep.formats.common.unread import tail, warn_of_unread
 from statekeep.runtime import buffers
 from statekeep.runtime.buffers import BLOCK
 from statekeep.snapshot.arrays import Piece
@@ -24,6 +25,7 @@ except ImportError:
 MAX_COMMENT = 0xFFFF
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_END_RECORD = 22
 _MOST_DEFLATE = 1032
 _ZIP64_FROM = 1 << 30
 
@@ -31,6 +33,7 @@ _ZIP64_FROM = 1 << 30
 def archive_of(source: Source) -> "Archive | None":
     if source.archive is None and source.head[:4] in (b"PK\3\4", b"PK\5\6"):
         source.archive = Archive(source.reader, source.verify)
+        source.archive.warn_of_other_bytes()
     return source.archive  # type: ignore[no-any-return]
 
 
@@ -39,7 +42,8 @@ class Archive:
         self.reader = reader
         try:
             with zipfile.ZipFile(reader.stream()) as directory:
-                self.members = {info.filename: info for info in directory.infolist() if not info.is_dir()}
+                self._listed = directory.infolist()
+                self.members = {info.filename: info for info in self._listed if not info.is_dir()}
                 self.comment = directory.comment
         except (zipfile.BadZipFile, NotImplementedError, OSError) as error:
             if isinstance(error, OSError) and error.errno != errno.EINVAL:
@@ -47,6 +51,16 @@ class Archive:
             raise damaged(reader.name, f"it is cut short, or its zip directory is broken ({error})") from None
         self.checksummed = any(info.CRC for info in self.members.values())  # PyTorch can leave them all 0.
         self._verify = verify and self.checksummed
+
+    def warn_of_other_bytes(self) -> None:
+        """Two saves to one open file leave two zips, of which every reader finds the last."""
+        size, first = self.reader.size, min((info.header_offset for info in self._listed), default=0)
+        last = self.reader.read(start := max(0, size - _END_RECORD - MAX_COMMENT - 1), size - start)
+        end = start + last.rfind(b"PK\5\6") + _END_RECORD + len(self.comment)
+        parts = [(f"{first:,} bytes", "before its zip, as when it was saved to twice")] if first > 0 else []
+        hidden = [info for info in self._listed if self.members.get(info.filename, info) is not info]
+        parts += [(info.filename, "an earlier member of this name") for info in hidden]
+        warn_of_unread(self.reader.name, [*parts, *tail(size, end, "its zip")])
 
     def member(self, name: str) -> "Member":
         if name not in self.members:

@@ -9,6 +9,7 @@ from statekeep.errors import FormatError, missing_file, parsing, printable
 from statekeep.formats.base import FolderSource
 from statekeep.formats.common import zips
 from statekeep.formats.common.pickle.interpreter import Rule, attributes
+from statekeep.formats.common.unread import other_checkpoints, warn_of_unread
 from statekeep.formats.pytorch import reader, tensors
 from statekeep.snapshot import tree as trees
 from statekeep.storage.base import Path
@@ -48,7 +49,10 @@ class RankFiles:
         self._source, self._folder, self._resources = source, folder, resources
         self._names: dict[tuple[str, int], str] = {}
         self.checksummed = True
-        for name in filter(_ANY_FILE.fullmatch, folder.names()):
+        names = folder.names()
+        others = sorted(name for name in {*names, *source.names} if not _ANY_FILE.fullmatch(name))
+        warn_of_unread(str(source.folder), other_checkpoints(others))
+        for name in filter(_ANY_FILE.fullmatch, names):
             if (match := _FILE.fullmatch(name)) is None:
                 raise FormatError(
                     f"{folder} is a DeepSpeed checkpoint with tensor, pipeline or expert parallelism, as "
@@ -70,6 +74,7 @@ class RankFiles:
         if file.read(0, min(2, file.size)) == b"PK":
             with parsing(str(path)):
                 archive = zips.Archive(file, self._source.verify)
+                archive.warn_of_other_bytes()
                 tree = reader.read_zip(archive, name, _RULES)
             self.checksummed &= archive.checksummed
         else:

@@ -15,7 +15,7 @@ from statekeep.formats.common.pickle import ndarrays, unpickler
 from statekeep.formats.common.pickle.emitter import Emitter
 from statekeep.formats.common.pickle.interpreter import Interpreter
 from statekeep.formats.common.pieces import FilePiece, OffsetPiece, Window, c_strides, view_of
-from statekeep.formats.common.unread import warn_of_unread
+from statekeep.formats.common.unread import tail, warn_of_unread
 from statekeep.snapshot import dtypes
 from statekeep.snapshot.arrays import Array, Piece, check_shape
 from statekeep.snapshot.tree import Node, Snapshot
@@ -35,8 +35,7 @@ def read(source: Source) -> Snapshot:
         raw, size = _parse(Window(reader, offset, rest).read, lambda _, piece=whole: piece, rest, source.name)  # type: ignore[misc]
         found.append(raw)
         offset += size
-    if rest:
-        warn_of_unread(source.name, [(f"{rest:,} bytes", "after its last array")])
+    warn_of_unread(source.name, tail(reader.size, offset, "its last array"))
     if len(found) == 1 and not source.place.name.endswith(".eqx"):
         return Snapshot(Interpreter(source.name, {}).tree(found[0]))
     return Snapshot(Interpreter(source.name, {}).tree(list(map(_as_jax_reads, found))))
@@ -50,7 +49,9 @@ def _as_jax_reads(raw: Node) -> Node:
 
 def parse(read: Callable[[int, int], bytearray], piece: Callable[[int], Piece], size: int, where: str) -> Node:
     """An array, or for text and objects what `Interpreter.tree` takes. `piece` is given the data's end."""
-    return _parse(read, piece, size, where)[0]
+    found, end = _parse(read, piece, size, where)
+    warn_of_unread(where, tail(size, end, "one of its arrays"))
+    return found
 
 
 def _parse(

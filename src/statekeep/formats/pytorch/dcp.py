@@ -13,6 +13,7 @@ from statekeep.formats.common import zips
 from statekeep.formats.common.pickle import unpickler
 from statekeep.formats.common.pickle.interpreter import attributes
 from statekeep.formats.common.pieces import Window
+from statekeep.formats.common.unread import other_checkpoints, tail, warn_of_unread
 from statekeep.formats.pytorch import reader, tensors
 from statekeep.formats.pytorch.storages import sizes
 from statekeep.snapshot import boxes
@@ -100,7 +101,7 @@ def read_folder(source: FolderSource) -> Snapshot | None:
     with contextlib.ExitStack() as resources, parsing(f"{where}/.metadata"):
         resources.callback(opened.cache_clear)  # A reader closes when it is dropped.
         resources.callback(safetensors_at.cache_clear)
-        metadata = attributes(unpickler.load(io.BytesIO(data), len(data)))
+        metadata = attributes(unpickler.load(stream := io.BytesIO(data), len(data)))
         places = {}
         for index, info in metadata["storage_data"].items():
             fields = attributes(index)
@@ -121,7 +122,23 @@ def read_folder(source: FolderSource) -> Snapshot | None:
             trees.leaves(tree)
         except UnsupportedValueError as error:
             raise FormatError(f"{where} cannot be read. {error}") from None
-        return Snapshot(tree, checksummed=not has_safetensors, resources=resources.pop_all())
+        ends: dict[str, int] = {}
+        for fields in map(attributes, places.values()):
+            file = fields["relative_path"]
+            ends[file] = max(ends.get(file, 0), fields["offset"] + fields["length"])
+        unlisted = [
+            (name, "is not in its .metadata") for name in names if name.endswith(".distcp") and name not in ends
+        ]
+        warn_of_unread(where, [*tail(len(data), stream.tell(), "its .metadata"), *other_checkpoints(names)])
+
+        def unread() -> list[tuple[str, str]]:
+            """A rank with nothing to save leaves an empty file."""
+            tails = (
+                () if has_safetensors else (tail(opened(file).size, ends[file], file) for file in present & ends.keys())
+            )
+            return [*(row for row in unlisted if opened(row[0]).size), *(row for rows in tails for row in rows)]
+
+        return Snapshot(tree, checksummed=not has_safetensors, unread=unread, resources=resources.pop_all())
 
 
 def _size(raw: Any) -> tuple[int, ...] | None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from statekeep.formats.common.pickle import unpickler
 from statekeep.formats.common.pieces import FilePiece
+from statekeep.formats.common.unread import tail, warn_of_unread
 from statekeep.formats.pytorch.storages import Storage, storage_dtype, storage_record
 from statekeep.storage.files import Reader
 
@@ -30,4 +31,5 @@ def load_legacy(reader: Reader) -> Any:
         reader.check_range(offset + 8, storage.size)
         storage.piece = lambda _, at=offset + 8: FilePiece(reader, at)
         offset += 8 + storage.size
+    warn_of_unread(reader.name, tail(reader.size, offset, "its last storage"))
     return raw

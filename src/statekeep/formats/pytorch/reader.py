@@ -1,6 +1,7 @@
 """Read what `torch.save` writes: a zip, or the five pickles of the legacy form. TorchScript's is a zip too."""
 
 import io
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,10 @@ _MAGIC = 0x1950A86A20F9469CFC6C
 
 EXACT_TYPES = ".statekeep_exact_types"
 """A member that marks a copy of a snapshot with `exact_types`. PyTorch ignores it."""
+
+_KNOWN_MEMBER = re.compile(
+    r"(data|tensors|code|constants|traced_inputs|bytecode|\.data)(\.pkl|/.*)|byteorder|version|\.[\w.]+", re.DOTALL
+)
 
 
 def _folder(archive: zips.Archive) -> str | None:
@@ -58,6 +63,8 @@ def read_zip(archive: zips.Archive, part: str = "", rules: Mapping[str, Rule] = 
 
     data = archive.member(f"{folder}data.pkl").read()
     interpreter, raw = Interpreter(where, rules, part), unpickler.load(io.BytesIO(data), len(data), persistent)
+    others = [name for name in archive.members if not _KNOWN_MEMBER.fullmatch(name.removeprefix(str(folder)))]
+    warn_of_unread(where, [(name, "a member that PyTorch does not read as state") for name in others])
     if f"{folder}constants.pkl" in archive.members:
         return torchscript.state_dict(archive, str(folder), raw, interpreter)
     stored = {

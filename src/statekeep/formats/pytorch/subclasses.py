@@ -29,6 +29,8 @@ def from_type(interpreter: Interpreter, record: Record) -> Any:
         raise ValueError("a tensor is made by something that is not a function")
     holder = Record(cls.name, ())
     holder.state = state
+    if cls.name.endswith(".DTensor") and (whole := _whole_dtensor(interpreter, holder, args[2])) is not None:
+        return whole
     if function.name == _WRAPPER:
         return _composite(interpreter, holder, *args[1:4]) or interpreter.value(holder)
     _warn_of_arrays(interpreter, holder)
@@ -40,6 +42,19 @@ def parameter_with_state(interpreter: Interpreter, record: Record) -> Any:
     holder.state = record.args[3]
     _warn_of_arrays(interpreter, holder)
     return interpreter.value(record.args[0])
+
+
+def _whole_dtensor(interpreter: Interpreter, holder: Record, size: Any) -> Array | None:
+    """`torch.save` stores one rank's part of a DTensor. If that is not all of it, this warns and gives None."""
+    fields = attributes(holder)
+    local, placements = interpreter.value(fields["_local_tensor"]), attributes(fields["_spec"])["placements"]
+    if type(local) is Array and local.shape == tuple(size) and not any("Partial" in each.name for each in placements):
+        return local
+    warn(
+        f"{interpreter.where} has only one rank's part of its DTensors, each read as `_local_tensor` beside its "
+        "placement. For whole tensors, save with statekeep or DCP from all the ranks."
+    )
+    return None
 
 
 def _composite(interpreter: Interpreter, holder: Record, dtype: Global, size: Any, stride: Any) -> Branch | None:

@@ -8,6 +8,7 @@ from statekeep.errors import printable, warn
 from statekeep.formats.base import Source
 from statekeep.formats.common import flat, inner, zips
 from statekeep.formats.common.flat import FlatValue
+from statekeep.formats.common.unread import warn_of_unread
 from statekeep.formats.numpy import npz
 from statekeep.formats.singa.snapshot import CODES, as_tensor
 from statekeep.native.destination import Destination
@@ -29,6 +30,7 @@ def read(source: Source) -> Snapshot:
     attributes = json.loads(source.archive.member(_ATTRIBUTES).read())
     file = StreamReader(inner.member_file(source, _TENSORS), source.name)
     tensors = npz.read_archive(zips.Archive(file, source.verify))
+    warn_of_unread(source.name, [(name, "") for name in source.archive.members if name not in (_TENSORS, _ATTRIBUTES)])
     sections: dict[str, dict[str, trees.Node]] = {}
     for key, node in tensors.items.items():
         if key not in attributes:

@@ -10,7 +10,7 @@ from statekeep.errors import FormatError, damaged, missing_file
 from statekeep.formats.base import Source
 from statekeep.formats.common.pieces import FilePiece, OffsetPiece
 from statekeep.formats.common.protobuf import BYTES, Field, Scanner
-from statekeep.formats.common.unread import warn_of_unread
+from statekeep.formats.common.unread import tail, warn_of_unread
 from statekeep.formats.tensorflow import index
 from statekeep.snapshot import boxes, dtypes
 from statekeep.snapshot import tree as trees
@@ -97,8 +97,14 @@ class _Bundle:
                 items[name] = self._text(name, entry)
             else:
                 unread.append((name, f"of TensorFlow's type {entry.dtype}"))
-        warn_of_unread(self._source.name, unread)
+        warn_of_unread(self._source.name, [*unread, *self._tails()])
         return Snapshot(trees.from_containers(items), checksummed=True)
+
+    def _tails(self) -> list[tuple[str, str]]:
+        ends = dict.fromkeys(self._shards, 0)
+        for entry in (self._entry(key) for key in self._table if key):
+            ends[entry.shard] = max(ends.get(entry.shard, 0), entry.offset + entry.size)
+        return [row for at, file in self._shards.items() for row in tail(file.size, ends[at], f"its data file {at}")]
 
     def _numbers(self, message: Field) -> dict[int, int]:
         return {field.number: field.value for field in self._scanner.inside(message)}

@@ -5,6 +5,7 @@ import re
 
 from statekeep.errors import missing_file, parsing
 from statekeep.formats.base import FolderSource
+from statekeep.formats.common.unread import other_checkpoints, warn_of_unread
 from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.base import Path
 
@@ -30,6 +31,7 @@ def read_folder(source: FolderSource) -> Snapshot | None:
         return None
     if f"{prefix}.index" not in names:
         raise missing_file(str(folder), f"{prefix}.index")
+    warn_of_unread(str(source.folder), other_checkpoints(source.names))
     return source.open_part(folder / f"{prefix}.index")
 
 

@@ -11,19 +11,17 @@ import shutil
 
 from statekeep.api.inspect import verify
 from statekeep.errors import CheckpointError, CorruptCheckpointError, FormatError, damaged, parsing, printable
+from statekeep.formats.huggingface import STOCK_UNFINISHED, TRAINER_STATE, TRAINER_STEP
 from statekeep.native import file_sums
 from statekeep.native.steps import SET_ASIDE
 from statekeep.run.history import log
 from statekeep.storage.local import system
 from statekeep.storage.local.path import LocalPath
 
-TRAINER_STATE = "trainer_state.json"
 TRAINED_PART = "statekeep_trainable.safetensors"
 
-_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _LOCK = "_statekeep.lock"
 _UNFINISHED, _REPLACED, _REMOVED, _DAMAGED = "_unfinished-", "_replaced-", "_removed-", "_damaged-"
-_STOCK_UNFINISHED = "checkpoint-is-incomplete.txt"
 _SET_ASIDE_TEXT = "A later launch began before this step, so resume_from_checkpoint=True passes over this folder.\n"
 _STATE_FILE = re.compile(
     r"(model|adapter_model|pytorch_model|statekeep_place|statekeep_trainable)([-_]\d[-\w]*)?\.(safetensors|bin)(\.index\.json)?"
@@ -55,7 +53,7 @@ class OutputFolder:
     def _checkpoints(self, prefix: str = "") -> list[pathlib.Path]:
         """Lowest step first."""
         found = [path for path in self.path.glob(f"{prefix}checkpoint-*") if path.is_dir()]
-        steps = {path: int(match[1]) for path in found if (match := _CHECKPOINT.fullmatch(path.name[len(prefix) :]))}
+        steps = {path: int(match[1]) for path in found if (match := TRAINER_STEP.fullmatch(path.name[len(prefix) :]))}
         return sorted(steps, key=steps.__getitem__)
 
     # Saving.
@@ -148,7 +146,7 @@ def check_whole(checkpoint: pathlib.Path) -> None:
         file_sums.check(folder)
         return
     # The stock Trainer writes no checksums, and this file last.
-    if not (checkpoint / TRAINER_STATE).is_file() or (checkpoint / _STOCK_UNFINISHED).exists():
+    if not (checkpoint / TRAINER_STATE).is_file() or (checkpoint / STOCK_UNFINISHED).exists():
         raise damaged(str(checkpoint), "its save was never finished")
     with parsing(str(checkpoint / TRAINER_STATE)):
         json.loads((checkpoint / TRAINER_STATE).read_bytes())
@@ -173,7 +171,7 @@ def _times_written(checkpoint: pathlib.Path) -> dict[str, int]:
 def _copy_added_files(old: pathlib.Path, new: pathlib.Path) -> None:
     """What a callback or a subclass has put in a checkpoint's folder stays when that step is saved again."""
     for name in file_sums.files_in(LocalPath(str(old))):
-        if not _STATE_FILE.fullmatch(name) and name not in (_STOCK_UNFINISHED, SET_ASIDE) and not (new / name).exists():
+        if not _STATE_FILE.fullmatch(name) and name not in (STOCK_UNFINISHED, SET_ASIDE) and not (new / name).exists():
             (new / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(old / name, new / name)
 

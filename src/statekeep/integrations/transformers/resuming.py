@@ -14,7 +14,8 @@ from statekeep.api.trainable import trainable
 from statekeep.errors import MismatchError, printable, warn
 from statekeep.integrations import ranks
 from statekeep.integrations.transformers import private
-from statekeep.integrations.transformers.folders import TRAINED_PART, TRAINER_STATE
+from statekeep.formats.huggingface import TRAINER_STATE
+from statekeep.integrations.transformers.folders import TRAINED_PART, 
 from statekeep.integrations.transformers.inexact import has_adalora, warn_of_missing_files, warn_of_trl_state
 from statekeep.integrations.transformers.model_settings import ModelSettings
 from statekeep.integrations.transformers.own_state import OwnState

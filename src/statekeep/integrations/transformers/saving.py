@@ -14,9 +14,10 @@ from statekeep.api.trainable import trainable
 from statekeep.distributed.group import Group
 from statekeep.errors import printable
 from statekeep.formats import writing
+from statekeep.formats.huggingface import TRAINER_STATE
 from statekeep.integrations.torch_files import is_ordinary_tensor, survives_torch_format
 from statekeep.integrations.transformers import private
-from statekeep.integrations.transformers.folders import TRAINED_PART, TRAINER_STATE, OutputFolder
+from statekeep.integrations.transformers.folders import TRAINED_PART, OutputFolder
 from statekeep.integrations.transformers.inexact import has_adalora
 from statekeep.integrations.transformers.place import Place
 from statekeep.native.destination import Destination

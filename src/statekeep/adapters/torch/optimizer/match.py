@@ -11,7 +11,7 @@ from statekeep.adapters import shard
 from statekeep.adapters.base import WRAPPED_KEY, MatchContext
 from statekeep.adapters.shard import Shard
 from statekeep.adapters.torch.fsdp1 import finding
-from statekeep.adapters.torch.optimizer import hooks, kinds, live, parts, record, tensor_settings
+from statekeep.adapters.torch.optimizer import flattened, hooks, kinds, live, parts, record, tensor_settings
 from statekeep.adapters.torch.optimizer.classes import Classes
 from statekeep.adapters.torch.optimizer.fit import Fit, Parameter
 from statekeep.adapters.torch.optimizer.layout import Layout
@@ -54,6 +54,9 @@ class OptimizerMatch:
         if (absent := self._name_if_left_out()) is not None:
             context.note_missing(absent)
             return
+        sizes = [len(group["params"]) for group in self._optimizer.param_groups]
+        if self._branch and () in self._own_parts and (items := flattened.nested(self._branch, sizes)):
+            context.rearrange(name, items)
         if self._branch is not None and context.may_reshape(name):
             self._take_stored_groups(self._branch)
         try:

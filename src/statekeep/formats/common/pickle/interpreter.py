@@ -39,6 +39,8 @@ class Interpreter:
         self._cycles = 0
         self.unknown: dict[str, None] = {}
         self._modules = 0
+        self._optimizers = 0
+        """How many optimizers' states the walk is in. A restore makes their objects again, from the whole call."""
         self.left_out: list[tuple[str, Any]] = []
         """By name, the attributes of modules that are no part of their `state_dict`."""
 
@@ -56,13 +58,14 @@ class Interpreter:
     def value(self, raw: Any) -> Any:
         if type(raw) in (type(None), bool, int, float, str, bytes, bytearray, Array):
             return raw
-        if id(raw) not in self._done:
-            self._done[id(raw)] = raw, _UNFINISHED
-            self._done[id(raw)] = raw, self._convert(raw)
-        if self._done[id(raw)][1] is _UNFINISHED:  # What refers back to its own container is read as None.
+        key = -id(raw) if self._optimizers and _has_only_arguments(raw) and raw.name not in self._rules else id(raw)
+        if key not in self._done:
+            self._done[key] = raw, _UNFINISHED
+            self._done[key] = raw, self._convert(raw)
+        if self._done[key][1] is _UNFINISHED:  # What refers back to its own container is read as None.
             self._cycles += 1
             return None
-        return self._done[id(raw)][1]
+        return self._done[key][1]
 
     def _convert(self, raw: Any) -> Any:
         if type(raw) is dict:
@@ -83,13 +86,16 @@ class Interpreter:
         value = self.value(raw)
         if type(value) is Array and not value.shape and type(raw) is Record and raw.name.endswith("scalar"):
             return value.numpy().item()
-        if is_key(value):
+        if is_key(value) and (type(raw) is not Record or raw.name in self._rules):
             return value
         plain = ", ".join(repr(arg) for arg in getattr(raw, "args", ()) if type(arg) in (int, float, str))
         return f"{getattr(raw, 'name', 'key')}({plain or len(self._done)})"
 
     def mapping(self, raw: Mapping[Any, Any]) -> dict[Any, Any]:
-        return _spread({self.key(key): self.value(item) for key, item in raw.items()})
+        self._optimizers += (is_optimizer := "param_groups" in raw)
+        items = _spread({self.key(key): self.value(item) for key, item in raw.items()})
+        self._optimizers -= is_optimizer
+        return items
 
     def fields(self, record: Record) -> Any:
         """An object of a class that has no rule."""
@@ -99,8 +105,8 @@ class Interpreter:
         self.unknown[record.name] = None
         if record.appended and not (state or record.items):
             return self.value(record.appended)
-        if _is_wrapper(record):
-            return self.value(record.args[0])
+        if _has_only_arguments(record) and not self._optimizers:  # An enum's member, a wrapper or a named tuple.
+            return self.value(record.args[0] if len(record.args) == 1 else record.args)
         fields = {**record.items, **state}
         for name, extra in (("args", list(record.args)), ("items", record.appended)):
             if extra:
@@ -145,10 +151,8 @@ def _holds_an_array(raw: Any, seen: set[int]) -> bool:
     return found
 
 
-def _is_wrapper(record: Record) -> bool:
-    """Whether it is made from one dict and nothing else, as a frozen dict is."""
-    has_more = record.state is not None or record.items or record.appended
-    return not has_more and len(record.args) == 1 and type(record.args[0]) is dict
+def _has_only_arguments(raw: Any) -> bool:
+    return type(raw) is Record and bool(raw.args) and raw.state is None and not raw.items and not raw.appended
 
 
 def _jax_array(interpreter: Interpreter, record: Record) -> Any:
