@@ -36,9 +36,10 @@ def test_rescuing_caffe(tmp_path):
 
 
 def python_blocks(page):
-    """Those for the Trainer and for Accelerate are run in tests/ecosystem."""
+    """Those that need more than the prelude are run in tests/ecosystem and tests/real_frameworks."""
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    return [] if page.name == "accelerate.md" else [block for block in blocks if "import attach" not in block]
+    elsewhere = re.compile("import attach|# From (Orbax|DeepSpeed)")
+    return [] if page.name == "accelerate.md" else [block for block in blocks if not elsewhere.search(block)]
 
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if python_blocks(page)]

@@ -34,9 +34,7 @@ def test_stats_and_json(path):
     assert (facts["format"], facts["values"]) == ("statekeep", {"best": "inf"})
 
 
-@pytest.mark.parametrize(
-    "sample", [p for p in corpus.cases() if p.suffix != ".h5" and not corpus.key(p)], ids=corpus.label
-)
+@pytest.mark.parametrize("sample", [p for p in corpus.cases() if not corpus.extra_for(p)], ids=corpus.label)
 def test_inspect_shows_every_sample(sample):
     assert "array" in run("inspect", sample, "--stats")
     assert set(run("inspect", sample, "--json")["arrays"]) == set(corpus.expected_arrays(sample))

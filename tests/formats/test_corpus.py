@@ -5,7 +5,9 @@ import pytest
 import statekeep as sk
 from support import corpus, module, python
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*names classes that statekeep does not know")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*names classes that statekeep does not know", "ignore:.*diffs.* has parts that statekeep neither reads"
+)
 each_file = pytest.mark.parametrize("path", corpus.cases(), ids=corpus.label)
 
 
@@ -38,7 +40,7 @@ def test_conversion_to_native_keeps_everything(path, tmp_path):
 
 @each_file
 def test_load_builds_what_open_lists(path, tmp_path):
-    source = path if path.is_dir() else io.BytesIO(path.read_bytes())
+    source = path if path.is_dir() or path.suffix == ".json" else io.BytesIO(path.read_bytes())
     sk.save(sk.load(source, into="numpy", decryption_key=corpus.key(path)), tmp_path / "again")
     assert corpus.listed_part(path, corpus.answer(tmp_path / "again")[0]) == corpus.expected_arrays(path)
 

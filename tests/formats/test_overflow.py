@@ -33,3 +33,10 @@ def test_convert_and_restore_name_only_the_arrays_that_overflow(stored, wanted, 
     for cast in (sk.load(tmp_path / "b"), target):
         assert np.isfinite(cast["fits"][0])
         assert not np.isfinite(cast["large"][-1])
+
+
+def test_a_mean_that_the_last_sources_dtype_cannot_hold_is_named(tmp_path):
+    sk.save({"w": np.array([1e6], "f4"), "b": np.ones(1, "f4")}, tmp_path / "a")
+    sk.save({"w": np.ones(1, "f2"), "b": np.ones(1, "f2")}, tmp_path / "b")
+    with pytest.warns(sk.CheckpointWarning, match=r"overflowed.*\n  w  has 500000.*$"):
+        sk.average([tmp_path / "a", tmp_path / "b"], tmp_path / "mean")

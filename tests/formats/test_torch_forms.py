@@ -6,10 +6,12 @@ import struct
 import tarfile
 import zipfile
 
+import numpy as np
 import pytest
 
 import statekeep as sk
 from support import assert_same, module
+from support.servers import torchrun
 
 torch = module("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -98,7 +100,56 @@ def test_accelerates_other_files_are_named_and_verified(tmp_path):
     sk.save(weights := {"w": torch.ones(2)}, tmp_path / "model.safetensors", format="safetensors")
     torch.save({"moment": torch.ones(900)}, tmp_path / "optimizer.bin")
     (tmp_path / "optimizer.bin").write_bytes((tmp_path / "optimizer.bin").read_bytes()[:2000])
-    with pytest.warns(sk.CheckpointWarning, match="name its file:\n  optimizer.bin"):
+    with pytest.warns(sk.CheckpointWarning, match="name it:\n  optimizer.bin"):
         assert_same(sk.load(tmp_path, into="torch"), weights)
     with pytest.warns(sk.CheckpointWarning), pytest.raises(sk.CorruptCheckpointError, match="optimizer.bin"):
         sk.verify(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*single process")
+@pytest.mark.parametrize("rates", [(0.1, 0.2), (0.1, 0.1)])
+def test_dcps_flattened_optimizer_restores_into_an_optimizer(rates, tmp_path):
+    dcp, states = module("torch.distributed.checkpoint"), module("torch.distributed.checkpoint.state_dict")
+
+    def make(rates):
+        model = network()[:2]
+        groups = [{"params": layer.parameters(), "lr": rate} for layer, rate in zip(model, rates, strict=True)]
+        return {"model": model, "optimizer": torch.optim.AdamW(groups)}
+
+    saved, target = make(rates), make((1, 1))
+    saved["model"](torch.randn(2, 3)).square().sum().backward()
+    saved["optimizer"].step()
+    options = states.StateDictOptions(flatten_optimizer_state_dict=True)
+    dcp.save(
+        dict(zip(saved, states.get_state_dict(*saved.values(), options=options), strict=True)), checkpoint_id=tmp_path
+    )
+    assert "optimizer/state.0.weight.exp_avg" in sk.open(tmp_path)
+    sk.restore(target, tmp_path)
+    assert_same(target["optimizer"].state_dict(), saved["optimizer"].state_dict())
+
+
+def test_what_two_ranks_leave_as_safetensors_is_joined_and_one_ranks_dtensor_is_not(tmp_path):
+    (tmp_path / "job.py").write_text("""
+import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+mesh, whole, folder = init_device_mesh("cpu", (2,)), torch.arange(15.0).reshape(3, 5), sys.argv[1]
+places = {"rows": Shard(0), "columns": Shard(1), "copy": Replicate()}
+state = {name: distribute_tensor(whole, mesh, [place]) for name, place in places.items()}
+dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(folder + "/shards", save_distributed=True))
+torch.save(state, f"{folder}/{dist.get_rank()}.pt")
+dist.destroy_process_group()
+""")
+    module("safetensors")
+    torchrun(2, tmp_path / "job.py", tmp_path, check=True, capture_output=True)
+    whole = np.arange(15.0, dtype="f4").reshape(3, 5)
+    with pytest.warns(sk.CheckpointWarning, match="files of 2 ranks"):
+        assert_same(
+            dict(sorted(sk.load(tmp_path / "shards").items())), dict.fromkeys(("columns", "copy", "rows"), whole)
+        )
+    next((tmp_path / "shards").glob("shard-00001-*")).unlink()
+    with pytest.raises(sk.CorruptCheckpointError, match="rank's file is missing"):
+        sk.load(tmp_path / "shards")
+    with pytest.warns(sk.CheckpointWarning) as caught:
+        part = sk.load(tmp_path / "1.pt", into="numpy")
+    assert "only one rank's part" in str(caught[0].message)
+    assert_same([part["copy"], part["rows"]["_local_tensor"]], [whole, whole[2:]])

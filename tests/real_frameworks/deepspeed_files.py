@@ -33,3 +33,16 @@ for stage, has_bf16 in ((1, True), (2, False), (3, True)):
     moments = {name: {"exp_avg": grad, "exp_avg_sq": grad * grad} for name, grad in grads.items()}
     if engine.global_rank == 0:
         torch.save({"model": get_fp32_state_dict_from_zero_checkpoint(folder), "moments": moments}, f"{folder}.pt")
+
+model = torch.nn.Sequential(torch.nn.Linear(3, 7), torch.nn.Linear(7, 1))
+optimizer, config["bf16"] = torch.optim.AdamW(model.parameters(), lr=0.1, betas=(0.8, 0.9)), {"enabled": False}
+settings["sub_group_size"] = 10**9
+engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config | {"gradient_clipping": 0.0})
+for folder in ("earlier", "moving", "later"):
+    engine.backward(engine(torch.randn(2, 3)).square().sum())
+    grads = {name: safe_get_full_grad(each) for name, each in model.named_parameters()}
+    engine.step()
+    engine.save_checkpoint(f"{sys.argv[1]}/{folder}")
+if engine.global_rank == 0:
+    later = get_fp32_state_dict_from_zero_checkpoint(f"{sys.argv[1]}/later")
+    torch.save({"model": later, "grads": grads}, f"{sys.argv[1]}/moving.pt")

@@ -59,10 +59,11 @@ def keras_files():
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, dtype="bfloat16"), keras.layers.Dense(1)])
     model.save(f"{FOLDER}/model.keras")
     model.save_weights(f"{FOLDER}/model.weights.h5")
+    model.save_weights(f"{FOLDER}/shards.weights.json", max_shard_size=13 / 2**30)
     with open(f"{FOLDER}/model.pkl", "wb") as file:
         pickle.dump(model, file)
     names = [f"layers/{layer}/vars/{number}" for layer in ("dense", "dense_1") for number in (0, 1)]
-    for name in ("model.keras", "model.weights.h5", "model.pkl"):
+    for name in ("model.keras", "model.weights.h5", "shards.weights.json", "model.pkl"):
         note(name, dict(zip(names, model.get_weights(), strict=True)))
 
 

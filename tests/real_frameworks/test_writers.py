@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import subprocess
 from pathlib import Path
 
@@ -18,7 +19,7 @@ def test_tensorflows_and_kerass_files(tmp_path):
     script = Path(__file__).with_name("tensorflow_files.py")
     subprocess.run([ROOT / ".envs" / "tensorflow" / "bin" / "python", script, tmp_path], check=True)
     answers = sorted(tmp_path.glob("*.answer"))
-    assert len(answers) == 6
+    assert len(answers) == 7
     assert len(list(tmp_path.glob("sharded/*.data-*"))) > 1
     for answer in answers:
         with sk.open(answer.with_suffix("")) as found:
@@ -40,3 +41,19 @@ def test_deepspeeds_weights_and_moments_from_three_ranks(tmp_path, monkeypatch):
         assert_same({name: ours["model"][name] for name in theirs["model"]}, dict(theirs["model"]))
         for name, moments in theirs["moments"].items():
             assert_same({slot: ours["optimizer"]["state"][name][slot] for slot in moments}, moments)
+    move_over_as_the_docs_say(tmp_path, monkeypatch)
+
+
+def move_over_as_the_docs_say(folder, monkeypatch):
+    """The next step from the restored state is the one that DeepSpeed took."""
+    torch, page = module("torch"), (ROOT / "docs" / "moving-over.md").read_text()
+    (block,) = re.findall(r"^```python\n(# From DeepSpeed.*?)^```", page, re.DOTALL | re.MULTILINE)
+    monkeypatch.chdir(folder)
+    os.renames("moving", "runs/deepspeed")
+    model = torch.nn.Sequential(torch.nn.Linear(3, 7), torch.nn.Linear(7, 1))
+    exec(block, {"sk": sk, "model": model, "optimizer": (optimizer := torch.optim.AdamW(model.parameters()))})
+    theirs = torch.load("moving.pt")
+    for name, parameter in model.named_parameters():
+        parameter.grad = theirs["grads"][name]
+    optimizer.step()
+    torch.testing.assert_close(dict(model.state_dict()), dict(theirs["model"]), rtol=1e-6, atol=0)

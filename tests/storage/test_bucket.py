@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import json
+import pathlib
 import re
 import shutil
 import threading
@@ -12,7 +13,7 @@ import statekeep as sk
 from statekeep.runtime import threads
 from statekeep.storage.bucket import path as bucket_path
 from statekeep.storage.locating import locate
-from support import assert_same, python
+from support import assert_same, corpus, module, python
 from support.command import run
 from support.servers import only_on_minio
 
@@ -166,3 +167,13 @@ def test_a_run_with_a_local_tier_trains_through_an_outage_and_resumes_with_no_do
     assert not [request for request in proxy.requests if ".safetensors" in request.splitlines()[0]]
     shutil.rmtree(tmp_path / "fast")
     assert train(7) == 7
+
+
+@only_on_minio
+@pytest.mark.parametrize("name", ["standard_ocdbt", "zarr3_plain"])
+def test_an_orbax_checkpoint_is_read_where_it_lies(name, url):
+    module("tensorstore")
+    sample = corpus.SAMPLES / "orbax" / name
+    for file in filter(pathlib.Path.is_file, sample.rglob("*")):
+        locate(f"{url}/7/{file.relative_to(sample)}").write_bytes(file.read_bytes())
+    assert corpus.answer(url)[0] == corpus.expected_arrays(sample)

@@ -22,7 +22,7 @@ def cases(root=None):
 
 def extra_for(path):
     """The module that reading it needs, if any."""
-    if path.suffix in (".h5", ".keras"):
+    if path.name.endswith((".h5", ".keras", ".weights.json")):
         return "h5py"
     by_format = {"tensorflow": "google_crc32c", "orbax": "tensorstore"}
     return "cryptography" if path.name.startswith("aes") else by_format.get(path.parent.name)

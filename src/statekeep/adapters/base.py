@@ -208,6 +208,8 @@ class LiveBranch:
     """The items whose values the file must agree with."""
     may_be_absent: frozenset[str] = frozenset()
     """The names, within it, that a file may lack. Those entries keep their values."""
+    is_one_array_elsewhere: bool = False
+    """Whether other tools store its only item under its own name, as Orbax does with a random key."""
     read_into_copies: frozenset[str] = frozenset()
     """The items that must keep their values until `load`, which is handed filled copies of them."""
     has_fixed_keys: bool = False

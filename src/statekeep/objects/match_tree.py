@@ -41,7 +41,7 @@ class Walk:
             if (array_type := adapters.array_type(value)) is not None:
                 if mode.takes_extra_entries and 0 in getattr(value, "shape", ()):  # An empty array that grows.
                     return match_values.take_whole(self._ledger, value, name, mode)
-                return self._arrays.match(array_type, value, name or "", mode)
+                return self._arrays.match(array_type, value, self._stored_name(name) or "", mode)
             if adapters.as_plain(value) is not NOT_PLAIN:
                 return match_values.take_plain(self._ledger, value, name, mode)
             if (live := adapters.as_branch(value)) is None:
@@ -56,6 +56,11 @@ class Walk:
         update = self._branch(value, live, name, mode)
         self._limits.leave(value)
         return update
+
+    def _stored_name(self, name: str | None) -> str | None:
+        """Orbax stores each of NNX's variables as a branch of one array, `value`."""
+        branch = None if self._ledger.exact_types else self._stored.branches.get(name)
+        return f"{name}/value" if name and branch is not None and list(branch.items) == ["value"] else name
 
     def _deep_copy(self, value: Any, live: LiveBranch, name: str | None) -> Update:
         """A stateful object can only be filled in place, so a copy of it is."""
@@ -88,7 +93,9 @@ class Walk:
         if keys is not None:
             live = dataclasses.replace(live, items={key: live.items[key] for key in keys if key in live.items})
         children = self._children(live, name, inner)
-        if stored is not None and not stored.items:
+        # Orbax stores an empty named tuple, as optax has many, as None.
+        is_none = not live.items and not self._ledger.exact_types and self._stored.leaves.get(name, ()) is None
+        if is_none or (stored is not None and not stored.items):
             self._ledger.mark_used(name)
         elif stored is not None and inner.takes_extra_entries and live.kind != "object":
             children |= self._extra_entries(live, stored, name)
@@ -114,6 +121,7 @@ class Walk:
 
     def _children(self, live: LiveBranch, name: str | None, mode: Mode) -> dict[Any, Update]:
         prefix, children = prefix_of(name), {}
+        is_bare = live.is_one_array_elsewhere and self._stored_name(name) in self._stored.leaves
         for key, item in live.items.items():
             child = prefix + (key if type(key) is str else key_name(adapters.as_key(key)))
             if key in live.must_be_equal and (stored := self._stored.leaves.get(child, item)) != item:
@@ -125,7 +133,7 @@ class Walk:
             elif key in live.read_into_copies:
                 update = self.visit(item, child, mode._replace(copy=True))
             else:
-                update = self.visit(item, name if live.role is Role.PER_RANK else child, mode)
+                update = self.visit(item, name if is_bare or live.role is Role.PER_RANK else child, mode)
             if update is not None:
                 children[key] = update
         return children

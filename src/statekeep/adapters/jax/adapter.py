@@ -55,7 +55,11 @@ def _random_key_branch(key: Any) -> LiveBranch:
         data = jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=key.sharding)  # type: ignore[no-untyped-call]
     (algorithm,) = algorithms
     return LiveBranch(
-        "object", {"key_data": data}, attrs={"prng": algorithm}, rebuild=lambda items: _random_key(items, algorithm)
+        "object",
+        {"key_data": data},
+        attrs={"prng": algorithm},
+        rebuild=lambda items: _random_key(items, algorithm),
+        is_one_array_elsewhere=True,
     )
 
 

@@ -12,10 +12,10 @@ from statekeep.adapters.torch.ddp.records import wrappers_in
 from statekeep.api.load import restore
 from statekeep.api.trainable import trainable
 from statekeep.errors import MismatchError, printable, warn
+from statekeep.formats.huggingface import TRAINER_STATE
 from statekeep.integrations import ranks
 from statekeep.integrations.transformers import private
-from statekeep.formats.huggingface import TRAINER_STATE
-from statekeep.integrations.transformers.folders import TRAINED_PART, 
+from statekeep.integrations.transformers.folders import TRAINED_PART
 from statekeep.integrations.transformers.inexact import has_adalora, warn_of_missing_files, warn_of_trl_state
 from statekeep.integrations.transformers.model_settings import ModelSettings
 from statekeep.integrations.transformers.own_state import OwnState
