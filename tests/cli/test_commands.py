@@ -37,7 +37,8 @@ def test_stats_and_json(path):
 @pytest.mark.parametrize("sample", [p for p in corpus.cases() if not corpus.extra_for(p)], ids=corpus.label)
 def test_inspect_shows_every_sample(sample):
     assert "array" in run("inspect", sample, "--stats")
-    assert set(run("inspect", sample, "--json")["arrays"]) == set(corpus.expected_arrays(sample))
+    listed = corpus.listed_part(sample, run("inspect", sample, "--json")["arrays"])
+    assert set(listed) == set(corpus.expected_arrays(sample))
 
 
 def test_a_run_shows_its_steps_a_sparkline_and_the_best(tmp_path):

@@ -38,6 +38,7 @@ def test_equinoxs_file_is_the_list_of_its_leaves(tmp_path):
     eqx.tree_serialise_leaves(tmp_path / "model.eqx", model)
     leaves = jax.tree.leaves(eqx.filter(model, eqx.is_array))
     assert_same(sk.load(tmp_path / "model.eqx"), list(map(np.asarray, leaves)))
+    assert eqx.tree_equal(sk.load(tmp_path / "model.eqx", like=leaves), leaves)
 
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])
@@ -47,3 +48,14 @@ def test_pickled_arrays_keep_their_names_inside_a_frozen_dict(protocol):
     with pytest.warns(sk.CheckpointWarning, match="FrozenDict$"):
         loaded = sk.load(io.BytesIO(data))
     assert_same(loaded, {"params": {"Dense_0": {name: np.asarray(layer[name]) for name in sorted(layer)}}})
+
+
+@pytest.mark.filterwarnings("ignore:.*names classes that statekeep does not know")
+@pytest.mark.parametrize("name", ["adamw", "sgd", "adafactor"])
+def test_a_pickled_optax_state_loads_like_a_new_one(name):
+    optax = module("optax")
+    tx = getattr(optax, name)(optax.linear_schedule(1, 0, 9), **({"momentum": 0.9} if name == "sgd" else {}))
+    fresh = tx.init(params := {"b": jnp.ones(2), "w": jnp.arange(2.0)})
+    _, used = tx.update(params, fresh, params)
+    loaded = sk.load(io.BytesIO(pickle.dumps(used)), like=fresh)
+    assert_same(jax.tree.map(np.asarray, loaded), jax.tree.map(np.asarray, used))

@@ -176,7 +176,7 @@ def test_a_managers_folder_is_its_latest_finished_step(manager):
         sk.load(manager / "12")
 
 
-@pytest.mark.parametrize("lost", ["state", "state/_METADATA", "state/manifest.ocdbt"])
+@pytest.mark.parametrize("lost", ["state", "state/_METADATA", "state/manifest.ocdbt", "data/metadata"])
 def test_a_latest_step_that_lacks_a_part_is_damaged(lost, manager):
     (manager / "10" / lost).rename(manager.parent / "gone")
     with pytest.raises(sk.CorruptCheckpointError, match="which is missing"):
@@ -231,3 +231,18 @@ def test_a_live_run_moves_over_as_the_docs_say(tmp_path, monkeypatch):
     for _ in range(2):
         exec(block, names := {"sk": sk, "state": start(), "train_step": train_step})
         assert_same(on_host(names["state"]["params"]), on_host(unbroken["params"]))
+
+
+def test_an_item_that_is_one_array(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=ocp.args.Composite(extra=ocp.args.ArraySave(np.arange(3))))
+    assert_same(sk.load(tmp_path), {"extra": {"checkpoint": np.arange(3)}})
+
+
+@pytest.mark.parametrize("later", ["10.5", "11"])
+def test_a_later_step_in_another_form_is_not_passed_over(later, manager):
+    shutil.copytree(manager / "2", manager / "best_70")
+    assert sk.verify(manager).step == 10
+    (manager / later).write_bytes(b"x")
+    with pytest.raises(sk.FormatError, match=f"its latest step, {later},"):
+        sk.load(manager)

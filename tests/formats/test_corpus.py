@@ -6,7 +6,7 @@ import statekeep as sk
 from support import corpus, module, python
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*names classes that statekeep does not know", "ignore:.*diffs.* has parts that statekeep neither reads"
+    "ignore:.*names classes that statekeep does not know", "ignore:(?s).* gradients$"
 )
 each_file = pytest.mark.parametrize("path", corpus.cases(), ids=corpus.label)
 

@@ -153,3 +153,23 @@ dist.destroy_process_group()
         part = sk.load(tmp_path / "1.pt", into="numpy")
     assert "only one rank's part" in str(caught[0].message)
     assert_same([part["copy"], part["rows"]["_local_tensor"]], [whole, whole[2:]])
+
+
+@pytest.mark.filterwarnings("ignore:.*single process")
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_slots_that_are_stored_by_name_follow_it_in_another_order(is_flat, tmp_path):
+    dcp, states = module("torch.distributed.checkpoint"), module("torch.distributed.checkpoint.state_dict")
+    saved, target = (torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3))) for _ in range(2))
+    first, second = torch.optim.Adam(saved.parameters()), torch.optim.Adam(list(target.parameters())[::-1])
+    saved(torch.randn(2)).square().sum().backward()
+    first.step()
+    model, slots = states.get_state_dict(
+        saved, first, options=states.StateDictOptions(flatten_optimizer_state_dict=is_flat)
+    )
+    dcp.save({"model": model, "optimizer": slots}, checkpoint_id=tmp_path)
+    sk.restore({"model": target, "optimizer": second}, tmp_path)
+    assert_same(
+        [second.state[each] for each in target.parameters()], [first.state[each] for each in saved.parameters()]
+    )
+    with pytest.warns(sk.CheckpointWarning, match="taken in their order"):
+        sk.restore(torch.optim.Adam(target.parameters()), tmp_path, root="optimizer")

@@ -45,6 +45,8 @@ def explain_folder(source: FolderSource) -> Exception:
         return FileNotFoundError(errno.ENOENT, "No checkpoint has been completed in this folder", str(folder))
     if "saved_model.pb" in names:
         return FormatError(f"{folder} is a TensorFlow SavedModel with no variables. Its weights are in its graph.")
+    if "trainer_state.json" in names:
+        return FormatError(f"{folder} is a Trainer's checkpoint with no model.safetensors. Name one of its files.")
     if "manifest.ocdbt" in names:
         return FormatError(f"{folder} is an OCDBT database without Orbax's _METADATA. Name the folder that has both.")
     return FormatError(

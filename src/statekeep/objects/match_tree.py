@@ -92,7 +92,7 @@ class Walk:
         keys = reshaping.new_keys(self._ledger, live, stored, name) if stored and self._ledger.leeway.names else None
         if keys is not None:
             live = dataclasses.replace(live, items={key: live.items[key] for key in keys if key in live.items})
-        children = self._children(live, name, inner)
+        children = self._children(live, name, inner, self._other_names(value, live, name))
         # Orbax stores an empty named tuple, as optax has many, as None.
         is_none = not live.items and not self._ledger.exact_types and self._stored.leaves.get(name, ()) is None
         if is_none or (stored is not None and not stored.items):
@@ -119,9 +119,33 @@ class Walk:
                 self.running_names.add(prefix_of(name) + key)
         return adapted
 
-    def _children(self, live: LiveBranch, name: str | None, mode: Mode) -> dict[Any, Update]:
-        prefix, children = prefix_of(name), {}
+    def _other_names(self, value: Any, live: LiveBranch, name: str | None) -> dict[Any, str | None]:
+        """By key, the names of the items that are not stored under their keys.
+
+        A pickle has a named tuple as its values in order, or as its only value.
+        """
         is_bare = live.is_one_array_elsewhere and self._stored_name(name) in self._stored.leaves
+        if is_bare or live.role is Role.PER_RANK:
+            return dict.fromkeys(live.items, name)
+        if (
+            self._ledger.exact_types
+            or not isinstance(value, tuple)
+            or live.kind != "object"
+            or name not in self._stored
+        ):
+            return {}
+        if len(value) == 1:
+            takes_anything = adapters.as_plain(value[0]) is not NOT_PLAIN and name not in self._stored.leaves
+            has_its_key = prefix_of(name) + next(iter(live.items)) in self._stored
+            return {} if has_its_key or takes_anything else dict.fromkeys(live.items, name)
+        stored = self._stored.branches.get(name)
+        is_by_position = stored is not None and stored.kind == "tuple" and len(stored.items) == len(value)
+        return {key: f"{prefix_of(name)}{at}" for at, key in enumerate(live.items)} if is_by_position else {}
+
+    def _children(
+        self, live: LiveBranch, name: str | None, mode: Mode, other_names: dict[Any, str | None]
+    ) -> dict[Any, Update]:
+        prefix, children = prefix_of(name), {}
         for key, item in live.items.items():
             child = prefix + (key if type(key) is str else key_name(adapters.as_key(key)))
             if key in live.must_be_equal and (stored := self._stored.leaves.get(child, item)) != item:
@@ -133,7 +157,7 @@ class Walk:
             elif key in live.read_into_copies:
                 update = self.visit(item, child, mode._replace(copy=True))
             else:
-                update = self.visit(item, name if is_bare or live.role is Role.PER_RANK else child, mode)
+                update = self.visit(item, other_names.get(key, child), mode)
             if update is not None:
                 children[key] = update
         return children

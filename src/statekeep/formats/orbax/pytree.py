@@ -45,8 +45,10 @@ class _Metadata(msgspec.Struct):
 
 
 def is_tree(source: FolderSource) -> bool:
-    if _METADATA in source.names:
-        return True
+    return _METADATA in source.names or _has_msgpack(source)
+
+
+def _has_msgpack(source: FolderSource) -> bool:
     is_file = _MSGPACK in source.names and (source.folder / _MSGPACK).kind() == "file"
     return is_file and flax.starts((source.folder / _MSGPACK).read_bytes(HEAD))
 
@@ -74,7 +76,7 @@ class _Folder:
         self._store = (stores.Ocdbt if self._is_ocdbt else stores.Files)(source.folder)
         resources.callback(self._store.close)
         self._packed = None
-        if _MSGPACK in source.names:
+        if _has_msgpack(source):
             self._packed = trees.to_containers(resources.enter_context(source.open_part(source.folder / _MSGPACK)).tree)
         self._strings = self._json(_STRINGS) if _STRINGS in source.names else {}
         self._read: set[str] = set()

@@ -50,9 +50,15 @@ def steps(source: FolderSource) -> dict[int, Path]:
     """Once one is known to be a step, so are the others of its prefix. A damaged one must not be passed over."""
     found = [(match, _inside(source, name)) for name in source.names if (match := _STEP.fullmatch(name))]
     prefixes = {match["prefix"] for match, step in found if pytree.is_tree(step) or _is_step(step)}
-    if len(prefixes) != 1:
+    if len(prefixes := {None} if None in prefixes else prefixes) != 1:
         return {}
     numbered = {int(match["number"]): step for match, step in found if match["prefix"] in prefixes and step.names}
+    # Flax also names a step by a float, and may have saved one as a file.
+    flaxs = re.compile(rf"{re.escape(prefixes.pop() or '')}(\d+(\.\d+)?(e[-+]?\d+)?)")
+    for match in filter(None, map(flaxs.fullmatch, source.names)):
+        is_empty_folder = match[1].isdecimal() and (source.folder / match[0]).kind() != "file"
+        if float(match[1]) > max(numbered, default=-1) and not is_empty_folder:
+            raise FormatError(f"{source.folder}: its latest step, {match[0]}, is not a manager's. Name that one.")
     return {number: step.folder for number, step in numbered.items() if _is_finished(step)}
 
 
@@ -90,6 +96,8 @@ def _read_items(source: FolderSource, handlers: Any) -> Snapshot:
                     items[name] = trees.from_containers(json.loads(path.read_bytes()))
             elif {stores.OCDBT_MANIFEST, "_sharding", "array_metadatas"}.intersection(item.names):
                 raise missing_file(str(item.folder), "_METADATA")
+            elif not files and type(handlers) is dict and str(handlers.get(name)).endswith(".JsonCheckpointHandler"):
+                raise missing_file(str(item.folder), "metadata")
             elif name not in (_RECORD, _COMMITTED, "orbax.checkpoint") and not name.startswith("."):
                 unread.append((name, "is neither a tree nor JSON"))
         warn_of_unread(where, unread)

@@ -54,7 +54,8 @@ class Fit:
         self.keys = [key for group in own["param_groups"] for key in group["params"]]
         """What each parameter's slots are under in the optimizer's own state dict."""
         keys = pairing.stored_keys(stored, self.groups_name, own["param_groups"])
-        self.in_file = pairing.stored_parameters(keys, record)
+        names = [parameter.name for parameter in parameters]
+        self.in_file = pairing.named_by_their_keys(stored, pairing.stored_parameters(keys, record), names)
         self.pairs, self.groups = self._pair(len(keys), in_part=in_part)
         self.filled_on_load = [
             set() if number is None else self._check_settings(group, f"{self.groups_name}/{number}")
@@ -77,6 +78,12 @@ class Fit:
     @property
     def is_in_order(self) -> bool:
         return list(self.pairs) == self.in_file
+
+    @property
+    def may_be_out_of_order(self) -> bool:
+        """Whether the file has names that could not be followed, for parameters that their shapes do not tell apart."""
+        has_alike = len({parameter.shape for parameter in self.parameters}) < len(self.parameters)
+        return has_alike and all(type(each.key) is str and not each.name for each in self.in_file)
 
     def name_of_slots(self, pair: StoredParameter) -> str:
         return f"{self.slots_name}/{key_name(pair.key)}"

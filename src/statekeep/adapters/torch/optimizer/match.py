@@ -72,6 +72,11 @@ class OptimizerMatch:
             self._parts[path] = StandardPart(fit, context, self._reader, takes_names=takes_names)
         layout = Layout(self._optimizer, self._parts, context, self._reader, may_grow=self._has_the_same_parameters())
         self._state = layout.plan(self._own, name)
+        if any(fit.may_be_out_of_order for fit in fits.values()):
+            context.note_warning(
+                f"has {printable(name or 'its state')} by its parameters' names, which the target does not have, so "
+                "they were taken in their order. To have them follow the names, restore the model in the same call."
+            )
         if self._record.class_name not in (None, own_class := kinds.class_of(self._optimizer)):
             context.note_warning(
                 f"holds {printable(name or 'its state')} for {printable(self._record.class_name)}, and the target's "

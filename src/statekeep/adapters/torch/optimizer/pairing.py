@@ -51,6 +51,19 @@ def stored_parameters(keys: list[list[Any]], record: Record) -> list[StoredParam
     return [StoredParameter(at, *place, name, form) for at, (place, name, form) in enumerate(described)]
 
 
+def named_by_their_keys(
+    stored: NameIndex, in_file: list[StoredParameter], names: list[str | None]
+) -> list[StoredParameter]:
+    """DCP and DeepSpeed keep slots under a parameter's name within its model. `names` are those in the target."""
+    if any(each.name or type(each.key) is not str for each in in_file):
+        return in_file
+    own = {name for name in names if name}
+    for prefix in sorted({name[: name.rfind("/") + 1] for name in own}):
+        if all(prefix + each.key in own or prefix + each.key in stored.leaves for each in in_file):
+            return [each._replace(name=prefix + each.key) for each in in_file]
+    return in_file
+
+
 def find_by_name(
     stored: NameIndex, in_file: list[StoredParameter], names: list[str | None]
 ) -> list[StoredParameter | None]:
