@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FRAMEWORKS ?= mindspore chainer dragon singa opencv caffe
-BENCHMARKS := average small_tensors stall bookkeeping trainer host_loop goodput compression linking scale foreign deepspeed_zero ranks bucket planning
+BENCHMARKS := average small_tensors stall bookkeeping trainer host_loop goodput compression patches encryption linking scale foreign deepspeed_zero ranks bucket planning
 
 .PHONY: demo test test-ranks test-ecosystem test-gpu bench-gpu lint test-frameworks framework-envs test-packaging test-oldest tools fuzz faults bench bench-all
 

@@ -81,18 +81,18 @@ def snapshot_restore(tensors, path):
     torchsnapshot.Snapshot(str(path)).restore({"state": torchsnapshot.StateDict(tensors)})
 
 
-def tensorizer_save(tensors, path):
+def tensorizer_save(tensors, path, **options):
     import tensorizer
 
-    serializer = tensorizer.TensorSerializer(str(path))
+    serializer = tensorizer.TensorSerializer(str(path), **options)
     serializer.write_state_dict(tensors)
     serializer.close()
 
 
-def tensorizer_restore(tensors, path):
+def tensorizer_restore(tensors, path, **options):
     import tensorizer
 
-    with tensorizer.TensorDeserializer(str(path), device="cpu", num_readers=2) as file:
+    with tensorizer.TensorDeserializer(str(path), device="cpu", num_readers=2, **options) as file:
         copy_into(tensors, file.__getitem__)
 
 

@@ -168,7 +168,7 @@ def simulate(naming, shards, path):
 
     def join(reports):
         decoded = list(map(msgspec.msgpack.Decoder(messages.Report).decode, reports))
-        return folder.encode(leader.plan.manifest(decoded, SAVE, None), path)
+        return folder.encode(leader.plan.manifest(decoded, SAVE, None, None), path, None)
 
     while leader.plan is None:
         answers, seconds = timed(answer, replies := list(job.replies(answers)))

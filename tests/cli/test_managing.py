@@ -193,9 +193,9 @@ def test_steps_of_the_first_release_are_pruned_by_their_template(tmp_path):
     with sk.Run(tmp_path, every=1, name="ckpt-{step}") as job:
         list(job.steps(3))
     for step in job.checkpoints:
-        contents = folders.read_manifest(locate(step.path), FolderManifest)
+        contents = folders.read_manifest(locate(step.path), FolderManifest, None)
         contents.run = StepRecord(step.step, step.epoch, step.step)
-        (step.path / "manifest.json").write_bytes(folders.encode(contents, locate(step.path)))
+        (step.path / "manifest.json").write_bytes(folders.encode(contents, locate(step.path), None))
     shutil.copytree(tmp_path / "ckpt-1", tmp_path / "mine")
     assert "--name" in run("prune", tmp_path, "--last", "1")
     assert run("prune", tmp_path, "--last", "1", "--name", "ckpt-{step}", "--json")["removed"] == [1, 2]

@@ -77,9 +77,9 @@ def test_only_what_a_reader_of_format_1_would_misread_is_format_2(job):
 
 
 def test_a_feature_that_is_not_known_is_named(job, tmp_path):
-    contents = folders.read_manifest(locate(job / "only_buffers_differ"), folders.FolderManifest)
+    contents = folders.read_manifest(locate(job / "only_buffers_differ"), folders.FolderManifest, None)
     contents.version, contents.features = 2, ["teleport"]
-    (tmp_path / "manifest.json").write_bytes(folders.encode(contents, tmp_path))
+    (tmp_path / "manifest.json").write_bytes(folders.encode(contents, tmp_path, None))
     with pytest.raises(sk.FormatError, match=r"teleport.*Upgrade"):
         sk.load(tmp_path)
 

@@ -45,6 +45,11 @@ print(sk.verify(f"{folder}/2d4").nbytes, sk.open(f"{folder}/fsdp3")["model/0.wei
     assert python(code, tmp_path).stdout == f"{[False] * 5}\n{167 * 12 + 6 * 4} (12, 7)\n"
 
 
+def test_patches_and_encryption_from_sharded_ranks(tmp_path):
+    module("cryptography")
+    job(2, "patches", tmp_path)
+
+
 def test_who_writes_and_reads_what_and_who_is_blamed(tmp_path):
     job(2, "rules", tmp_path, fresh=True)
 

@@ -1,6 +1,5 @@
 import base64
 import io
-import json
 import shutil
 import struct
 
@@ -12,7 +11,7 @@ import zstandard
 import statekeep as sk
 from statekeep.native.codecs import planes
 from statekeep.runtime.buffers import BLOCK
-from support import ROOT, assert_same, flip, golden, module
+from support import ROOT, assert_same, flip, from_the_docs, golden, module
 
 GOLDEN = ROOT / "tests" / "formats" / "golden"
 
@@ -152,36 +151,10 @@ def test_a_golden_save_from_two_ranks_still_opens():
     assert_same(state, {"w": np.arange(15, dtype="f4").reshape(3, 5), "own": {0: 0, 1: 1}})
 
 
-def read_as_the_docs_say(path):
-    """A reader written from docs/format.md alone: each array's bytes by its entry name, and the tree."""
-    data = path.read_bytes()
-    start = 8 + int.from_bytes(data[:8], "little")
-    assert xxhash.xxh3_128_hexdigest(data[:47] + b"0" * 32 + data[79:start]).encode() == data[47:79]
-    table = json.loads(data[8:start])
-    manifest = json.loads(table.pop("__metadata__")["statekeep.manifest"])
-    hashes, found = io.StringIO(manifest["hashes"]), {}
-    for name, entry in sorted(table.items(), key=lambda item: item[1]["data_offsets"]):
-        stored = io.BytesIO(data[start:][slice(*entry["data_offsets"])])
-        packed = manifest.get("packed", {}).get(name)
-        size, found[name] = packed["size"] if packed else len(stored.getvalue()), b""
-        for number, at in enumerate(range(0, size, manifest["block_size"])):
-            raw = min(manifest["block_size"], size - at)
-            block = stored.read(packed["lengths"][number] if packed else raw)
-            assert xxhash.xxh3_128_hexdigest(block) == hashes.read(32)
-            if len(block) != raw:
-                width = packed["width"]
-                rest = io.BytesIO(block[4 * width :])
-                parts = [rest.read(length) for length in struct.unpack_from(f"<{width}I", block)]
-                parts = [part if len(part) == raw // width else zstandard.decompress(part, raw) for part in parts]
-                block = np.stack([np.frombuffer(part, "u1") for part in parts], axis=1).tobytes()
-            found[name] += block
-    return found, manifest["tree"]
-
-
 @pytest.mark.parametrize("name", ["file.safetensors", "compressed.safetensors"])
 def test_the_documented_format_is_the_real_one(name):
-    arrays, (kind, keys, children) = read_as_the_docs_say(GOLDEN / "v1" / name)
+    arrays, (kind, keys, children) = from_the_docs.read(GOLDEN / "v1" / name)
     state = golden.state()
-    assert arrays["model/weight"] == state["model"]["weight"].tobytes()
+    assert arrays["model/weight"].tobytes() == state["model"]["weight"].tobytes()
     assert (kind, keys) == ("dict", list(state))
     assert children[keys.index("bytes")] == ["bytes", base64.b64encode(state["bytes"]).decode()]

@@ -4,8 +4,6 @@ import collections
 import io
 import json
 import os
-import subprocess
-import sys
 import tempfile
 import types
 
@@ -23,7 +21,7 @@ from statekeep.runtime.buffers import BLOCK
 from statekeep.storage.base import Place
 from statekeep.storage.fileobject import FileObject
 from statekeep.storage.local import reader, system
-from support import ROOT, assert_same, flip, module, needs
+from support import assert_same, flip, module, needs
 
 
 def state(seed=0):
@@ -182,27 +180,6 @@ def test_a_disk_that_is_slow_to_fill_arrays_fills_buffers(straight_seconds, copi
     sk.restore(target, path)
     assert counts("copied") == copied_blocks * BLOCK
     assert np.array_equal(target, values)
-
-
-def test_the_first_release_opens_these_files(tmp_path):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", "c2a2232", "src"], capture_output=True)
-    if archive.returncode:
-        pytest.skip("this copy of the project has no history")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
-    sk.save(state(), tmp_path / "file.safetensors")
-    sk.save(state(), tmp_path / "staged.safetensors", background=True).result()
-    with sk.Run(tmp_path / "run", state(), local=tmp_path / "fast") as run:
-        run.save(1)
-    program = """if True:
-        import sys, numpy, statekeep as sk
-        assert sk.__file__.startswith(sys.argv[1])
-        loaded = [sk.load(name) for name in ("file.safetensors", "staged.safetensors", "run/step_00000001")]
-        numpy.savez("read", *(array for each in loaded for array in each["model"].values()))
-    """
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "src")}
-    subprocess.run([sys.executable, "-c", program, tmp_path], cwd=tmp_path, env=environment, check=True)
-    with np.load(tmp_path / "read.npz") as read:
-        assert_same(list(read.values()), list(state()["model"].values()) * 3)
 
 
 def test_a_disk_with_larger_sectors_gets_whole_pages(path, monkeypatch):

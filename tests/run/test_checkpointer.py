@@ -14,7 +14,7 @@ from statekeep.storage.locating import locate
 def test_a_checkpointer_saves_prunes_and_resumes_with_no_loops(tmp_path):
     def job(steps):
         state = {"w": np.zeros(2)}
-        history = History(locate(tmp_path), "checkpoint-{step}", sk.Keep(last=2))
+        history = History(locate(tmp_path), None, "checkpoint-{step}", sk.Keep(last=2))
         checkpointer = StepCheckpointer(history, state, Group(), sk.Run(tmp_path)._settings)
         with contextlib.ExitStack() as resources:
             resumed = checkpointer.open("latest", resources)

@@ -13,7 +13,7 @@ import statekeep as sk
 from statekeep.runtime import threads
 from statekeep.storage.bucket import path as bucket_path
 from statekeep.storage.locating import locate
-from support import assert_same, corpus, module, python
+from support import ROOT, assert_same, corpus, module, python
 from support.command import run
 from support.servers import only_on_minio
 
@@ -177,3 +177,24 @@ def test_an_orbax_checkpoint_is_read_where_it_lies(name, url):
     for file in filter(pathlib.Path.is_file, sample.rglob("*")):
         locate(f"{url}/7/{file.relative_to(sample)}").write_bytes(file.read_bytes())
     assert corpus.answer(url)[0] == corpus.expected_arrays(sample)
+
+
+@pytest.mark.parametrize("ending", ["", "/"])
+@pytest.mark.parametrize("key", [None, bytes(32)], ids=["plain", "encrypted"])
+def test_patches_and_encryption(ending, key, url):
+    new = state(0)
+    sk.save(new, f"{url}/0{ending}", encryption_key=key)
+    for step in (1, 2):
+        new["model"]["w"][step::5000] += 1
+        sk.save(new, f"{url}/{step}{ending}", base=f"{url}/{step - 1}", encryption_key=key, background=True).result()
+    assert_same(sk.load(f"{url}/2", decryption_key=key), new)
+
+
+@only_on_minio
+def test_the_example_publishes_patches_to_a_second_process(url, minio):
+    module("torch")
+    first, second = python(ROOT / "examples" / "publish_weights.py", url).stdout.splitlines()
+    assert first.split()[-1] == second.split()[-1]
+    bucket, prefix = url.split("/")[2:]
+    whole, *patches = (each["Size"] for each in minio.client().list_objects(Bucket=bucket, Prefix=prefix)["Contents"])
+    assert (len(patches), max(patches) < whole / 30) == (7, True)

@@ -15,7 +15,7 @@ from pathlib import Path
 import xxhash
 
 import statekeep as sk
-from support import ROOT, corpus
+from support import ROOT, corpus, golden
 
 EDGES = [
     b"\0",
@@ -61,6 +61,8 @@ def mutate_inside(data, chance):
     if (start := data.find(b'statekeep.checksum":"') + 21) < 21:
         return mutate(data, chance)
     end = len(data) if data.startswith(b"{") else 8 + int.from_bytes(data[:8], "little")
+    if b"delta" in data[:end] and chance.random() < 0.5:  # `verify=False` takes these to the codec.
+        return data[:end] + mutate(data[end:], chance)[: len(data) - end].ljust(len(data) - end)
     body = mutate(data[start + 32 : end].rstrip(), chance)
     header = data[:start] + b"0" * 32 + (body if end == len(data) else body.ljust(end - start - 32))
     return header[:start] + xxhash.xxh3_128_hexdigest(header).encode() + header[start + 32 :] + data[end:]
@@ -73,10 +75,18 @@ def attempt(sample, chance, scratch):
         victim = chance.choice(sorted(filter(Path.is_file, shutil.copytree(sample, scratch).rglob("*"))))
         victim.write_bytes((mutate if victim.suffix == ".distcp" else change)(victim.read_bytes(), chance))
     data = None if sample.is_dir() else change(sample.read_bytes(), chance)
-    key = corpus.key(sample) if sample.name.startswith("aes") else None
+    key = corpus.key(sample) if sample.name.startswith("aes") else golden.KEY if "encrypted" in sample.name else None
+    if "patch" in sample.name:  # It needs its base beside it.
+        base = sample.with_name(sample.name.replace("patch", "base"))
+        if not (beside := scratch.with_name(base.name)).exists():
+            beside.symlink_to(base)
+        if data is not None:
+            (scratch := scratch.with_name("file")).write_bytes(data)
+            data = None
     for call in (
         lambda source: sk.load(source, into="numpy", decryption_key=key),
         lambda source: sk.verify(source, decryption_key=key),
+        *[lambda source: sk.load(source, into="numpy", decryption_key=key, verify=False)] * ("patch" in sample.name),
     ):
         try:
             call(scratch if data is None else io.BytesIO(data))

@@ -25,10 +25,29 @@ def state():
     }
 
 
-def train(folder, until):
+def train(folder, until, **options):
     np.random.seed(0)
     state = {"w": np.zeros(3)}
-    with sk.Run(folder, state, keep=sk.Keep(last=1)) as run:
+    with sk.Run(folder, state, keep=sk.Keep(last=1), **options) as run:
         for item in run.batches([1, 2, 3, 4, 5], until=until):
             state["w"] = 0.5 * state["w"] + item * np.random.rand(3)
     return state
+
+
+KEY = bytes(range(32))
+
+
+def patched_state():
+    """Against `base_state`, each coding is used, and arrays are added, removed and reshaped."""
+    old = base_state()
+    sparse = old["sparse"].copy()
+    sparse[[0, 5, 700, 1999]] += np.array([1, -1, 300, -2]).astype("u2")
+    new = {"same": old["same"], "sparse": sparse, "dense": old["dense"] - 3, "alone": np.zeros(2000, "u2")}
+    return new | {"reshaped": old["reshaped"].reshape(40, 50), "added": np.arange(500.0), "step": 1}
+
+
+def base_state():
+    names = ("same", "sparse", "dense", "alone", "reshaped", "removed")
+    return {name: (np.arange(2000) ** 3 * 40503 % 65521 + at).astype("u2") for at, name in enumerate(names)} | {
+        "step": 0
+    }

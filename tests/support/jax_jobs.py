@@ -17,7 +17,7 @@ import statekeep as sk
 from statekeep.adapters.jax import pieces
 from statekeep.distributed.group import Group
 from statekeep.distributed.transports.table import transport_for
-from statekeep.native import file_reader
+from statekeep.native import data_file
 
 P = jax.sharding.PartitionSpec
 VALUES = {
@@ -103,7 +103,7 @@ def any_mesh_to_any_other(folder):
 def only_own_shards_are_touched(folder):
     """With arrays that are taken for a device's, since only those can be fetched."""
     values, fetched, files = np.arange(1 << 20, dtype="f4").reshape(-1, 256), [], set()
-    fetch, read_block = jax.device_get, file_reader.DataFile.read_block
+    fetch, read_block = jax.device_get, data_file.DataFile.read_block
     state = {"rows": place(values, on(LINE, "x"))}
     state |= {f"copy{n}": place(values + n, on(SQUARE, *spec)) for n, spec in enumerate([(), (), ("y",), ("y",)])}
     with pytest.MonkeyPatch.context() as patch:
@@ -122,7 +122,7 @@ def only_own_shards_are_touched(folder):
         assert own_bytes(sk.load(folder / "drifted", like=drifted, group="jax")) == own_bytes(drifted)
 
         patch.setattr(
-            file_reader.DataFile, "read_block", lambda file, *args: (files.add(file.name), read_block(file, *args))[1]
+            data_file.DataFile, "read_block", lambda file, *args: (files.add(file.name), read_block(file, *args))[1]
         )
         made = sk.load(folder / "large", root="rows", like=state["rows"], group="jax")
     assert_holds(made, values, on(LINE, "x"))

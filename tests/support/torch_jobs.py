@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import statekeep as sk
-from statekeep.native import file_reader
+from statekeep.native import data_file
 from statekeep.storage.local import system
 from support import assert_same, raw_bytes
 
@@ -105,8 +105,8 @@ def rules(folder):
     sk.save(state, folder / "one", group=WORLD, writers=[1])
     assert {"copied", "plain"} & set(entries_by_rank(folder / "one")[0]) == set()
 
-    blocks, read_block = [], file_reader.DataFile.read_block
-    file_reader.DataFile.read_block = lambda file, *args: (blocks.append(file.name), read_block(file, *args))
+    blocks, read_block = [], data_file.DataFile.read_block
+    data_file.DataFile.read_block = lambda file, *args: (blocks.append(file.name), read_block(file, *args))
     state["own"].value["n"] = None
     state["generator"].manual_seed(9)
     sk.restore(state, folder / "spread", group=WORLD)
@@ -137,8 +137,8 @@ def train(folder, layout, stop="", damage=""):
     data = torch.arange(48.0)[:, None].expand(48, 7) / 48
     loader = torch.utils.data.DataLoader(data, 4, sampler=torch.utils.data.DistributedSampler(data))
     if damage and RANK == 1:  # Only this rank sees it.
-        check = file_reader.DataFile.check
-        file_reader.DataFile.check = lambda file, name, block, digest: check(
+        check = data_file.DataFile.check
+        data_file.DataFile.check = lambda file, name, block, digest: check(
             file, name, block, digest[damage in file.name :]
         )
     every = timedelta(hours=1 - RANK % 2, microseconds=1)  # So only the odd ranks find a save due.
@@ -189,6 +189,49 @@ def accumulate_into_zeros(folder):
 
     job("broken", 3)
     assert job("broken") == job("whole")
+
+
+def patches(folder):
+    """Each step is a patch of the last, which may be cut otherwise."""
+    for key in (None, bytes(32)):
+        place, served = folder / ("encrypted" if key else "plain"), build("fsdp")["model"].bfloat16()
+        for step, layout in enumerate(["fsdp", "fsdp", "tensor", "ddp", "fsdp", "fsdp"]):
+            model = build(layout)["model"]
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    parameter.mul_(1 + step / 500)
+            state = {"model": model, "own": sk.PerRank(torch.full((3,), RANK + step)), "loose": torch.ones(2) * RANK}
+            options = {"dtype": "bfloat16", "encryption_key": key, "background": step % 2 == 1, "group": WORLD}
+            if pending := sk.save(state, place / str(step), base=str(step - 1) if step else None, **options):
+                pending.result()
+            parameters = getattr(model, "module", model).named_parameters()
+            whole = {
+                name: (each.full_tensor() if isinstance(each, DTensor) else each).detach().bfloat16()
+                for name, each in parameters
+            }
+            loose = {
+                "loose": torch.zeros(2, dtype=torch.bfloat16),
+                "own": sk.PerRank(torch.zeros(3, dtype=torch.int64)),
+            }
+            sk.restore(loose, place / str(step), exclude="model", decryption_key=key, group=WORLD)
+            assert (loose["loose"].tolist(), loose["own"].value.tolist()) == ([RANK] * 2, [RANK + step] * 3)
+            if step == 5:
+                dist.barrier()
+                if RANK == 0:
+                    (place / "4").rename(place / "away")
+                dist.barrier()
+            sk.restore(served, place / str(step), root="model", decryption_key=key, group=WORLD)
+            assert_same({name: each.full_tensor() for name, each in served.named_parameters()}, whole)
+    with torch.no_grad():
+        next(served.parameters()).to_local().add_(RANK)
+    before = [each.to_local().clone() for each in served.parameters()]
+    with pytest.raises(sk.CheckpointError, match="nothing was changed"):
+        sk.restore(served, place / "5", root="model", decryption_key=key, group=WORLD)
+    assert_same([each.to_local().detach() for each in served.parameters()], [each.detach() for each in before])
+    with pytest.raises(sk.CheckpointError, match="Rank 1 has another encryption_key"):
+        sk.save(state, folder / "mixed", encryption_key=bytes([RANK] * 32), group=WORLD)
+    with pytest.raises(sk.CheckpointError, match="Rank 1 has another base"):
+        sk.save(state, folder / "plain" / "mixed", base=str(RANK), group=WORLD)
 
 
 def main(name, folder, *args):

@@ -1,15 +1,13 @@
 """`convert`."""
 
 import dataclasses
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from statekeep.api import options
 from statekeep.api.background import queue_for
 from statekeep.api.export import export_together
 from statekeep.api.reading import Selection, read_with
-from statekeep.api.save import check_free, save_folder, wants_folder
+from statekeep.api.save import WIDER_DTYPE, check_free, save_folder, wants_folder
 from statekeep.distributed.group import Group
 from statekeep.distributed.own_values import warn_of_rank_0s_values
 from statekeep.distributed.save import JointSave
@@ -20,17 +18,17 @@ from statekeep.formats.opening import open_snapshot
 from statekeep.formats.safetensors.sharded import Export
 from statekeep.native.destination import Destination
 from statekeep.native.manifest import with_inexact_types_noted
-from statekeep.snapshot import composites, dtypes
+from statekeep.native.patches.base import refuse_to_replace_a_base
+from statekeep.snapshot import dtypes
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.casting import with_dtype
 from statekeep.snapshot.overflow import Overflows
 from statekeep.snapshot.renaming import Rename
 from statekeep.snapshot.selection import NameFilter, Patterns
 from statekeep.snapshot.tree import Snapshot
-from statekeep.storage.base import Place
+from statekeep.storage.base import Path, Place
 from statekeep.storage.locating import Location, locate
-
-_WIDER = "Convert it again with a dtype of a wider range, such as bfloat16 for float16."
 
 
 def convert(
@@ -48,6 +46,8 @@ def convert(
     overwrite: bool = False,
     decryption_key: bytes | str | None = None,
     group: object = None,
+    base: Location | None = None,
+    encryption_key: bytes | str | None = None,
 ) -> None:
     """Copy a checkpoint from any format to any writable one, a block at a time, with the metadata that fits.
 
@@ -69,6 +69,8 @@ def convert(
         group: A torch process group, an mpi4py communicator or `"jax"`. Every rank in it must make this call, with the
             same arguments. The ranks share out the files that `shard_size` gives. Anything else is written by rank 0,
             while the others wait.
+        base: As for `save`. Without it, the copy of a patch is a whole checkpoint.
+        encryption_key: As for `save`. Without it, the copy of an encrypted source is not encrypted.
 
     Raises:
         CorruptCheckpointError: The source is damaged.
@@ -85,7 +87,7 @@ def convert(
         sk.convert("state.safetensors", "release/model.safetensors", root="model", dtype="bfloat16")
         ```
     """
-    target = Destination(locate(dest), overwrite, False, compression, options.byte_count(shard_size))
+    target = destination(locate(dest), overwrite, compression, shard_size, base, encryption_key)
     selection = Selection(root, NameFilter(include, exclude), rename)
     place, key, ranks = locate(source), options.key_bytes(decryption_key), Group.of(group)
     if not ranks.is_local and any("{rank}" in str(each) for each in (place, target.place)):
@@ -102,6 +104,20 @@ def convert(
         _convert_together(ranks, place, target, format, selection, dtype, key)
 
 
+def destination(
+    place: Place,
+    overwrite: bool,
+    compression: bool,
+    shard_size: int | str | None,
+    base: Location | None,
+    encryption_key: bytes | str | None,
+) -> Destination:
+    """A conversion keeps no result for a next patch, so that its memory stays flat."""
+    key = options.encryption_key(encryption_key)
+    patched = options.base_for(place, base, key, keeps_result=False)
+    return Destination(place, overwrite, False, compression, options.byte_count(shard_size), patched, key)
+
+
 class Written(NamedTuple):
     format: str
     arrays: int
@@ -115,12 +131,16 @@ def convert_selection(
     source: Place, dest: Destination, format: str | None, selection: Selection, dtype: object, key: bytes | None
 ) -> Written:
     row = writing.choose_format(dest, format)
-    wanted = None if dtype is None else _float_dtype(dtype)
+    wanted = options.float_dtype(dtype)
     wait_for_saves(source, dest.place)
     check_free(dest)
-    with open_snapshot(source, key=key) as stored:
+    with open_snapshot(source, key=key) as stored, dest.closing():
+        if isinstance(source, Path) and isinstance(dest.place, Path):
+            refuse_to_replace_a_base(dest.place, source, stored.bases)
+        if dest.base is not None:
+            dest.base.open()
         written = write_stored(_converted(stored, selection, wanted, overflows := Overflows()), row, dest)
-    overflows.warn(str(source), _WIDER)
+    overflows.warn(str(source), WIDER_DTYPE)
     return written
 
 
@@ -135,7 +155,7 @@ def _convert_together(
 ) -> None:
     with group.together("plan the export"):
         row = writing.choose_format(dest, format)
-        wanted = None if dtype is None else _float_dtype(dtype)
+        wanted = options.float_dtype(dtype)
         wait_for_saves(source, dest.place)
 
     overflows = Overflows()
@@ -145,7 +165,7 @@ def _convert_together(
         return Export(writing.storable(row, snapshot, dest), dest)
 
     read_with(source, group, lambda stored: export_together(group, lambda: plan(stored)), key=key)
-    overflows.warn(str(source), _WIDER)
+    overflows.warn(str(source), WIDER_DTYPE)
 
 
 def _converted(stored: Snapshot, selection: Selection, dtype: dtypes.DType | None, overflows: Overflows) -> Snapshot:
@@ -153,15 +173,7 @@ def _converted(stored: Snapshot, selection: Selection, dtype: dtypes.DType | Non
     snapshot = selection.of(saved_types.applied(stored))
     selection.name_filter.warn_of_unused()
     warn_of_rank_0s_values(snapshot)
-    if dtype is None:
-        return snapshot
-    parts = composites.parts(snapshot.tree)
-    casts = {
-        array: overflows.watched(name, array, dtype).cast(dtype)
-        for array, name in trees.arrays(snapshot.tree).items()
-        if array.shape and dtypes.is_float(array.dtype) and array not in parts
-    }
-    return dataclasses.replace(snapshot, tree=trees.map_arrays(snapshot.tree, lambda array: casts.get(array, array)))
+    return with_dtype(snapshot, dtype, overflows)
 
 
 def wait_for_saves(*places: Place) -> None:
@@ -185,16 +197,3 @@ def write_stored(snapshot: Snapshot, row: Format, dest: Destination) -> Written:
 def _for_format(snapshot: Snapshot, row: Format) -> Snapshot:
     metadata = writing.storable_metadata(row, snapshot.metadata)
     return with_inexact_types_noted(dataclasses.replace(snapshot, metadata=metadata))
-
-
-def _float_dtype(dtype: Any) -> dtypes.DType:
-    try:
-        found = dtypes.parse(str(dtype).removeprefix("torch."))
-    except ValueError:
-        try:
-            found = np.dtype(dtype)
-        except TypeError:
-            found = dtypes.UINT8
-    if not dtypes.is_float(found):
-        raise ValueError(f"dtype must be a floating-point type, such as float16, bfloat16 or float32, not {dtype!r}.")
-    return found

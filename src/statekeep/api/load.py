@@ -78,6 +78,7 @@ def load(
     selection, key = Selection(root, NameFilter(include, exclude)), options.key_bytes(decryption_key)
 
     def read(stored: Snapshot) -> Any:
+        options.warn_if_not_encrypted(stored, key)
         if like is not None:
             return _restore(like, stored, place, selection, ranks, strict=True, copy=True)[0]
         selected = selection.of(OwnValues(stored, ranks, loose_values_too=False).applied(only_whole=True))
@@ -114,7 +115,7 @@ def restore(
     """Fill live objects in place from a checkpoint of any format, reading straight into their arrays.
 
     Names, shapes and dtypes are checked first, so a mismatch changes nothing. A Transformers or PEFT model also takes
-    what its `save_pretrained` wrote.
+    what its `save_pretrained` wrote. A target that holds the values of a patch's base needs only the patch.
 
     Args:
         target: A model, an optimizer or an array, or any nesting of them and of plain values in containers.
@@ -148,13 +149,14 @@ def restore(
         ```
     """
     place, ranks = _place_and_group(source, group)
-    selection = Selection(root, NameFilter(include, exclude), rename)
+    selection, key = Selection(root, NameFilter(include, exclude), rename), options.key_bytes(decryption_key)
 
     def read(stored: Snapshot) -> RestoreReport:
+        options.warn_if_not_encrypted(stored, key)
         return _restore(target, stored, place, selection, ranks, strict=strict, copy=False)[1]
 
     with gc_paused():
-        return read_with(place, ranks, read, verify=verify, key=options.key_bytes(decryption_key))
+        return read_with(place, ranks, read, verify=verify, key=key)
 
 
 def _place_and_group(source: Location, group: object) -> tuple[Place, Group]:

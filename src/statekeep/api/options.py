@@ -5,17 +5,22 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from statekeep.adapters import table as adapters
 from statekeep.adapters.shard import Shard
 from statekeep.distributed.group import Group
-from statekeep.errors import UnsupportedValueError, printable
+from statekeep.errors import UnsupportedValueError, printable, warn
+from statekeep.native.encryption import KEY_SIZE, fingerprint
+from statekeep.native.patches.base import Base
 from statekeep.objects.capture import capture
 from statekeep.objects.ledger import Findings
+from statekeep.snapshot import dtypes
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import Snapshot
-from statekeep.storage.base import Place
+from statekeep.storage.base import Place, as_path
 from statekeep.storage.locating import Location, locate
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -53,6 +58,56 @@ def byte_count(size: int | str | None) -> int | None:
 
 def key_bytes(key: bytes | str | None) -> bytes | None:
     return key.encode() if isinstance(key, str) else key and bytes(key)
+
+
+def encryption_key(key: bytes | str | None) -> bytes | None:
+    """No error shows it."""
+    if key is None:
+        return None
+    if not isinstance(key, bytes | bytearray | memoryview | str):
+        raise TypeError(f"encryption_key must be {KEY_SIZE} bytes, not a {type(key).__name__}.")
+    data = key.encode(errors="replace") if isinstance(key, str) else bytes(key)
+    if len(data) != KEY_SIZE:
+        raise ValueError(
+            f"encryption_key must be {KEY_SIZE} random bytes, as from os.urandom({KEY_SIZE}), and has {len(data)}. "
+            "For hex digits, use bytes.fromhex."
+        )
+    fingerprint(data)  # This raises now if the extra is missing.
+    return data
+
+
+def base_for(dest: Place, location: Location | None, key: bytes | None, *, keeps_result: bool) -> Base | None:
+    """A bare name is looked for beside `dest`."""
+    if location is None:
+        return None
+    patch, base = as_path(dest, "base"), as_path(locate(location), "base")
+    if str(base).rstrip("/") == base.name:
+        base = patch.parent / base.name
+    real = as_path(locate(base.canonical()), "base")  # A link such as `latest` will lead elsewhere one day.
+    for each in (real, base):
+        if each.parent.canonical() == patch.parent.canonical():
+            return Base(patch.parent / each.name, patch, key, keeps_result=keeps_result)
+    raise ValueError(f"A patch's readers look for its base in the same folder, and {base} is not beside {patch}.")
+
+
+def float_dtype(dtype: Any) -> dtypes.DType | None:
+    if dtype is None:
+        return None
+    try:
+        found = dtypes.parse(str(dtype).removeprefix("torch."))
+    except ValueError:
+        try:
+            found = np.dtype(dtype)
+        except TypeError:
+            found = dtypes.UINT8
+    if not dtypes.is_float(found):
+        raise ValueError(f"dtype must be a floating-point type, such as float16, bfloat16 or float32, not {dtype!r}.")
+    return found
+
+
+def warn_if_not_encrypted(stored: Snapshot, key: bytes | None) -> None:
+    if key and not stored.is_encrypted:
+        warn(f"{stored.source} is not encrypted, so the key does not show who wrote it. If that is right, pass no key.")
 
 
 def copied_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:

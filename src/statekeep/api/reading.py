@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from statekeep.api import options
+from statekeep.api.patching import against_the_target
 from statekeep.distributed.group import Group
 from statekeep.errors import ReplacedError
 from statekeep.formats.opening import open_snapshot
@@ -45,6 +46,7 @@ def restore_together(group: Group, match: Callable[[], Match]) -> tuple[Any, Res
         matched = match()
         if group.is_local:
             options.refuse_sharded_targets(matched.findings)
+        matched = against_the_target(matched)
     with group.together("read the checkpoint"):
         apply.read_arrays(matched)
     return apply.update_objects(matched), report(matched)

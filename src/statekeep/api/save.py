@@ -22,10 +22,14 @@ from statekeep.objects.roles import describer
 from statekeep.runtime import cpu_time
 from statekeep.runtime.collector import gc_paused
 from statekeep.snapshot import selection
+from statekeep.snapshot.casting import with_dtype
+from statekeep.snapshot.overflow import Overflows
 from statekeep.snapshot.selection import NameFilter, Patterns
 from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.base import Path, Place, exists_error
 from statekeep.storage.locating import Location
+
+WIDER_DTYPE = "Write it again with a dtype of a wider range, such as bfloat16 for float16."
 
 
 def save(
@@ -44,6 +48,9 @@ def save(
     group: object = None,
     writers: Iterable[int] | None = None,
     timeout: float | timedelta | None = None,
+    dtype: object = None,
+    base: Location | None = None,
+    encryption_key: bytes | str | None = None,
 ) -> Future[None] | None:
     """Write a checkpoint, atomically and durably: afterwards `dest` holds the whole new one, or what it held before.
 
@@ -66,6 +73,9 @@ def save(
         group: A torch process group, an mpi4py communicator or `"jax"`. Every rank in it must make this call.
         writers: The ranks that may write the arrays which several ranks hold.
         timeout: How long to wait for the other ranks. The default is 600 seconds.
+        dtype: Cast floating-point arrays to this, except those with no dimensions, which are counters and rates.
+        base: A statekeep checkpoint in the same folder as `dest`. Write a patch: only what differs from it.
+        encryption_key: 32 random bytes, under which to encrypt the names and the values.
 
     Returns:
         With `background=True`, a future that is done once the checkpoint is durable. Otherwise None.
@@ -76,8 +86,9 @@ def save(
         MismatchError: The ranks hold one name with different shapes or dtypes, or shards that make up no whole.
         CheckpointError: Another rank failed or did not arrive.
         FileExistsError: `dest` exists, and `overwrite` is False.
+        FileNotFoundError: There is no checkpoint at `base`.
         OSError: The storage failed, or is full.
-        ValueError: An argument is not valid.
+        ValueError: An argument is not valid, or `dest` is one of the checkpoints that the patch would rest on.
 
     Example:
         ```python
@@ -95,15 +106,20 @@ def save(
     if is_file_per_rank and writer_ranks is not None and ranks.rank not in writer_ranks:
         return finished() if background else None
     is_joint = not ranks.is_local and not is_file_per_rank
-    target = Destination(place, overwrite, read_only, compression, options.byte_count(shard_size))
+    key, wanted, overflows = options.encryption_key(encryption_key), options.float_dtype(dtype), Overflows()
+    base = options.place_for(base, ranks)[0] if is_file_per_rank and base is not None else base  # type: ignore[assignment]
+    patched = options.base_for(place, base, key, keeps_result=True)
+    target = Destination(place, overwrite, read_only, compression, options.byte_count(shard_size), patched, key)
     row = writing.choose_format(target, format, joint=is_joint)
     notes = options.copied_metadata(metadata)
     writing.check_metadata(row, notes, target)
 
     def capture_state() -> Snapshot:
+        if patched is not None:
+            patched.open()
         name_filter = NameFilter(include, exclude)
         walked = walk(state, name_filter, ranks.rank if is_joint else None)
-        snapshot = to_snapshot(walked, name_filter)
+        snapshot = with_dtype(to_snapshot(walked, name_filter), wanted, overflows)
         snapshot.metadata = notes
         if is_joint:
             snapshot.describe = describer(walked)
@@ -117,10 +133,13 @@ def save(
             )
         if background:
             ranks.check_background_saves()
-        return save_folder(JointSave(ranks, target, writer_ranks), capture_state, background=background)
-    if wants_folder(place, row):
-        return save_folder(JointSave(Group(), target), capture_state, background=background)
-    return _save_file(row, target, capture_state, background=background)
+        write = save_folder(JointSave(ranks, target, writer_ranks), capture_state, background=background)
+    elif wants_folder(place, row):
+        write = save_folder(JointSave(Group(), target), capture_state, background=background)
+    else:
+        write = _save_file(row, target, capture_state, background=background)
+    overflows.warn(str(place), WIDER_DTYPE)
+    return write
 
 
 def wants_folder(place: Place, row: Format) -> bool:

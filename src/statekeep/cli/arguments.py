@@ -22,7 +22,7 @@ Source = Annotated[str, typer.Argument(help="A checkpoint: a file, a folder, or 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 KeyFile = Annotated[
     pathlib.Path | None,
-    typer.Option(help="A file with the decryption key. Otherwise STATEKEEP_KEY or STATEKEEP_KEY_HEX is used."),
+    typer.Option(help="A file with the key. Otherwise STATEKEEP_KEY or STATEKEEP_KEY_HEX is used."),
 ]
 StepChoice = Annotated[str | None, typer.Option(metavar="N|best|latest", help="Take this step of a run.")]
 Root = Annotated[str | None, typer.Option(help="Take this subtree as the whole, such as model.")]
@@ -58,13 +58,13 @@ def path(text: str) -> Path:
     return as_path(locate(text), "This command")
 
 
-def chosen(source: str, step: str | None) -> Path:
+def chosen(source: str, step: str | None, key: bytes | None) -> Path:
     """The source, or the step of it that --step names."""
     which = step_choice(step)
     if which is None:
         return path(source)
     if is_run(folder := path(source)) or not (found := foreign_steps(folder)):
-        return steps.choose(folder, which).place
+        return steps.choose(folder, which, key).place
     if (chosen := found.get(max(found) if which == "latest" else which)) is None:  # type: ignore[arg-type]
         raise CheckpointError(f"{folder} is another tool's run. Choose one of its steps: {', '.join(map(str, found))}.")
     return chosen

@@ -67,6 +67,8 @@ def describe(snapshot: Snapshot, *, stats: bool) -> dict[str, Any]:
         "source": snapshot.source,
         "format": snapshot.format,
         "checksummed": snapshot.checksummed,
+        "encrypted": snapshot.is_encrypted,
+        "bases": snapshot.bases,
         "step": snapshot.step,
         "other_steps": snapshot.other_steps,
         "metadata": snapshot.metadata,
@@ -81,6 +83,8 @@ def show(facts: dict[str, Any], names: list[str], *, everything: bool) -> None:
     say(
         (facts["source"], "bold"),
         f"  {facts['format']}, {'with' if facts['checksummed'] else 'without'} checksums",
+        ", encrypted" * facts["encrypted"],
+        "".join(f", a patch of {name}" for name in facts["bases"][:1]),
     )
     sums = (
         counted(totals["arrays"], "array"),

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from statekeep.cli import arguments, output
-from statekeep.cli.arguments import Json, StepChoice
+from statekeep.cli.arguments import Json, KeyFile, StepChoice
 from statekeep.cli.output import counted, say
 from statekeep.native import steps
 from statekeep.native.steps import StoredStep
@@ -33,6 +33,7 @@ def prune(
         ),
     ] = steps.DEFAULT_TEMPLATE,
     as_json: Json = False,
+    key_file: KeyFile = None,
 ) -> None:
     """Remove the steps that no rule keeps. The latest step, the newest without NaN, and your links and copies stay."""
     with output.reporting(as_json):
@@ -44,7 +45,9 @@ def prune(
             ranking: Any = _ranking(found, metric, mode) if best else (None, "min")
             return Keep(last=last, best=best, every=every, metric=ranking[0], mode=ranking[1])
 
-        removed, kept = managing.prune(arguments.path(run), make_keep, name, dry_run=dry_run)
+        removed, kept = managing.prune(
+            arguments.path(run), arguments.decryption_key(key_file), make_keep, name, dry_run=dry_run
+        )
         if as_json:
             numbers = {"removed": [step.number for step in removed], "kept": [step.number for step in kept]}
             output.print_json({"ok": True, "source": run, "dry_run": dry_run, **numbers})
@@ -81,13 +84,14 @@ def copy(
     dest: Annotated[str, typer.Argument(help="The folder, file or URL that is to hold the copy.")],
     step: StepChoice = None,
     as_json: Json = False,
+    key_file: KeyFile = None,
 ) -> None:
     """Copy between disks and buckets, checking every block, and skipping what is there already."""
     with output.reporting(as_json):
-        origin, which = arguments.path(source), arguments.step_choice(step)
+        origin, which, key = arguments.path(source), arguments.step_choice(step), arguments.decryption_key(key_file)
         results = []
-        with output.progress("Copying", lambda: _size(source, step)):
-            for result in managing.copy(origin, arguments.path(dest), which):
+        with output.progress("Copying", lambda: _size(source, step, key)):
+            for result in managing.copy(origin, arguments.path(dest), which, key):
                 results.append(result)
                 if not as_json:
                     _show_copied(result)
@@ -100,11 +104,11 @@ def copy(
         raise typer.Exit(output.DAMAGED_OR_DIFFERENT if damage else 0)
 
 
-def _size(source: str, step: str | None) -> int:
-    place = arguments.chosen(source, step)
+def _size(source: str, step: str | None, key: bytes | None) -> int:
+    place = arguments.chosen(source, step, key)
     if managing.is_run(place):
-        return sum(found.record.nbytes or 0 for found in steps.scan(place).steps)
-    return arguments.nbytes(place, None)
+        return sum(found.record.nbytes or 0 for found in steps.scan(place, None, needs_key=False).steps)
+    return arguments.nbytes(place, key)
 
 
 def _facts(result: managing.Copied) -> dict[str, Any]:

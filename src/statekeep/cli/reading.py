@@ -35,12 +35,12 @@ def inspect(
 ) -> None:
     """Show what a checkpoint holds, or the steps of a run. With --stats, a run means its latest step."""
     with output.reporting(as_json):
-        place = arguments.chosen(source, step)
+        place = arguments.chosen(source, step, key := arguments.decryption_key(key_file))
         if not stats and is_run(place):
-            facts = inspecting.describe_run(place, scan := steps.scan(place))
+            facts = inspecting.describe_run(place, scan := steps.scan(place, key))
             output.print_json(facts) if as_json else inspecting.show_run(facts, everything=everything)
             raise typer.Exit(output.DAMAGED_OR_DIFFERENT if scan.damaged else 0)
-        with open_snapshot(place, key=arguments.decryption_key(key_file)) as snapshot:
+        with open_snapshot(place, key=key) as snapshot:
             facts = inspecting.describe(snapshot, stats=stats)
         if as_json:
             output.print_json(facts)
@@ -51,7 +51,7 @@ def inspect(
 def verify(source: Source, as_json: Json = False, key_file: KeyFile = None, step: StepChoice = None) -> None:
     """Read everything, and name each damaged entry. In a run, check every step that is not set aside."""
     with output.reporting(as_json):
-        key, place = arguments.decryption_key(key_file), arguments.chosen(source, step)
+        place = arguments.chosen(source, step, key := arguments.decryption_key(key_file))
         if is_run(place):
             _verify_run(source, place, as_json, key)
             return
@@ -89,7 +89,7 @@ def _other_tools_steps(place: Path, key: bytes | None) -> dict[int, Path]:
 
 
 def _verify_run(source: str, folder: Path, as_json: bool, key: bytes | None) -> None:
-    found = steps.scan(folder)
+    found = steps.scan(folder, key)
     damage: _Damage = [(None, place, error) for place, error in found.damaged]
     damage += [(None, place, missing_file(str(place), folders.MANIFEST)) for place in found.without_manifest]
     places, nbytes = [(step.number, step.place) for step in found.steps], sum(s.record.nbytes or 0 for s in found.steps)

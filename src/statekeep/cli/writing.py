@@ -4,14 +4,12 @@ from typing import Annotated
 
 import typer
 
-from statekeep.api import options
 from statekeep.api.average import write_average
-from statekeep.api.convert import Written, convert_selection
+from statekeep.api.convert import Written, convert_selection, destination
 from statekeep.cli import arguments, output
 from statekeep.cli.arguments import Exclude, Include, Json, KeyFile, Overwrite, Renames, Root, Source, StepChoice
 from statekeep.cli.output import counted, say
 from statekeep.formats import table
-from statekeep.native.destination import Destination
 
 Dest = Annotated[str, typer.Argument(help="What to write. Its extension selects the format.")]
 
@@ -33,12 +31,16 @@ def convert(
     as_json: Json = False,
     key_file: KeyFile = None,
     step: StepChoice = None,
+    base: Annotated[str | None, typer.Option(help="Write a patch of this checkpoint, which is beside DEST.")] = None,
+    encrypt: Annotated[bool, typer.Option("--encrypt", help="Encrypt DEST with the key.")] = False,
 ) -> None:
     """Copy a checkpoint into another format. The container changes; a layer's layout does not."""
     with output.reporting(as_json):
         key, selection = arguments.decryption_key(key_file), arguments.selection(root, include, exclude, rename)
-        place = arguments.chosen(source, step)
-        target = Destination(arguments.path(dest), overwrite, False, compression, options.byte_count(shard_size))
+        if encrypt and key is None:
+            raise ValueError("--encrypt needs a key, from --key-file, STATEKEEP_KEY or STATEKEEP_KEY_HEX.")
+        place = arguments.chosen(source, step, key)
+        target = destination(arguments.path(dest), overwrite, compression, shard_size, base, key if encrypt else None)
         with output.progress("Converting", lambda: arguments.nbytes(place, key, root, selection.name_filter)):
             written = convert_selection(place, target, format, selection, dtype, key)
         if as_json:

@@ -13,7 +13,7 @@ from statekeep.distributed.holdings import Holdings
 from statekeep.distributed.messages import NOT_WRITTEN, Report
 from statekeep.distributed.part import encoded_value
 from statekeep.native import manifest
-from statekeep.native.manifest import FolderManifest, PieceRecord, RanksRecord, StepRecord
+from statekeep.native.manifest import BaseRecord, FolderManifest, PieceRecord, RanksRecord, StepRecord
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.ranks import Role
 from statekeep.snapshot.selection import subtree
@@ -28,7 +28,9 @@ class Plan:
     ranks_by_values: list[list[int]]
     """Those with the same plain values, if there are several such. The first of each sends them."""
 
-    def manifest(self, reports: Sequence[Report], save: str, step: StepRecord | None) -> FolderManifest:
+    def manifest(
+        self, reports: Sequence[Report], save: str, step: StepRecord | None, base: BaseRecord | None
+    ) -> FolderManifest:
         union = self.holdings.union
         first_files = np.cumsum([0, *(len(report.files) for report in reports[:-1])])
         cells = np.frombuffer(b"".join(report.file_of_shared for report in reports), np.int16)
@@ -38,12 +40,15 @@ class Plan:
         snapshot = dataclasses.replace(union.snapshot, tree=self._tree(reports))
         fields, _ = manifest.describe(snapshot, union.contents.shared)
         fields["arrays"] += [array for report in reports for array in report.per_rank_arrays]
-        if any(record.role is not Role.BUFFER for record in ranks.differing):
-            fields |= {"version": manifest.WITH_FEATURES, "features": [manifest.DIFFERING_REPLICAS]}
+        do_replicas_differ = any(record.role is not Role.BUFFER for record in ranks.differing)
+        fields |= manifest.version_for(
+            [manifest.DIFFERING_REPLICAS] * do_replicas_differ + [manifest.PATCH] * bool(base)
+        )
         self._note_values(reports, ranks)
         self._note_entries(ranks)
         return FolderManifest(
             **fields,
+            base=base,
             save=save,
             files=[file for report in reports for file in report.files],
             layouts=layouts,

@@ -42,6 +42,8 @@ class Offer(Message):
     cut_of: bytes
     """For each shared array, its cut's index, as 32 bits."""
     per_rank_arrays: int
+    settings: tuple[str, str] = ("", "")
+    """A fingerprint of its key, and its base's identity."""
 
 
 class Nothing(Message):

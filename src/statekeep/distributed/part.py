@@ -158,11 +158,15 @@ class Part:
         """Also returns what to write: by name, the first box of each array, then the second, and so on."""
         shared = self.contents.shared
         parts: list[dict[str, Array]] = [{} for _ in range(max(1, len(order.writes) // max(1, len(shared))))]
+        boxes: list[dict[str, Box]] = [{} for _ in parts]
         for index, (array, name) in enumerate(shared.items()):
             if 1 in (writes := order.writes[index :: len(shared)]):
                 for number, box in enumerate(array.local_parts()):
                     if writes[number]:
                         parts[number][name] = box
+                for number, place in enumerate(array.boxes or ()):
+                    if writes[number]:
+                        boxes[number][name] = place
         parts[0] |= {name: array for array, name in self._per_rank_arrays.items() if array.nbytes}
         numbers = {array: number for number, array in enumerate(self._per_rank_arrays, order.first_number)}
         values = self.contents.values if order.sends_values else {}
@@ -176,7 +180,7 @@ class Part:
             },
             values=list(map(encoded_value, values.values())),
             in_objects=bytes(self._describe(name).role is not Role.LOOSE for name in values),
-            boxes=len(parts),
+            boxes=boxes,
             nbytes=sum(array.nbytes for array in (*shared, *self._per_rank_arrays)),
         )
         return receipt, parts
@@ -192,15 +196,15 @@ class Receipt:
     per_rank_trees: dict[str, bytes]
     values: list[bytes]
     in_objects: bytes
-    boxes: int
-    """The most that it holds of one array."""
+    boxes: list[dict[str, Box]]
+    """Where the first box of each sharded array lies, the second, and so on. There is one dict at least."""
     nbytes: int
 
     def report(self, written: list[WrittenFile], with_nan: list[str], *, may_have_diverged: bool = False) -> Report:
         file_of: Mapping[tuple[int, str], int] = {
             (file.part, name): number for number, file in enumerate(written) for name in file.names
         }
-        shared = [file_of.get((box, name), NOT_WRITTEN) for box in range(self.boxes) for name in self.shared]
+        shared = [file_of.get((box, name), NOT_WRITTEN) for box in range(len(self.boxes)) for name in self.shared]
         return Report(
             files=[file.record for file in written],
             file_of_shared=np.array(shared, np.int16).tobytes(),

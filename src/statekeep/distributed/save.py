@@ -8,7 +8,7 @@ the `Outcome`.
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -21,7 +21,7 @@ from statekeep.distributed.leader import Leader
 from statekeep.distributed.messages import Answer, Offer, Order, Outcome, Reply, Report
 from statekeep.distributed.part import Part, Receipt
 from statekeep.errors import CheckpointError
-from statekeep.native import commit
+from statekeep.native import commit, encryption
 from statekeep.native import folder as folders
 from statekeep.native.destination import Destination
 from statekeep.native.folder_writer import DataFileWriter, LinkSource, group_into_files
@@ -79,7 +79,10 @@ def plan(save: JointSave, capture: Callable[[], Snapshot]) -> "tuple[PlannedSave
                 warn_if_part_of_a_run(save.folder)
             return transaction.save
 
-        part, order = _agree(save.group, lambda: save.exchange(channel), capture, leader, begin_save)
+        part, order = _agree(save.group, lambda: save.exchange(channel), capture, leader, begin_save, save.dest)
+        order = (
+            order if save.dest.key is None else msgspec.structs.replace(order, branches=[])
+        )  # They would name files.
         receipt, parts = part.follow(order)
         on_error.pop_all()
     to_write = Branch("list", {number: Branch("dict", arrays) for number, arrays in enumerate(parts)})
@@ -97,10 +100,15 @@ def _agree(
     capture: Callable[[], Snapshot],
     leader: Leader,
     begin_save: Callable[[], str],
+    dest: Destination | None = None,
 ) -> tuple[Part, Order]:
     with new_exchange() as exchange:
         part = Part(capture(), is_alone=group.size == 1)
-        offers = exchange.gather(part.offer(), Offer)
+        offer = part.offer()
+        if dest is not None:
+            offer.settings = encryption.fingerprint(dest.key), dest.base.identity if dest.base else ""
+        offers = exchange.gather(offer, Offer)
+        _check_same_settings(offers or ())
         talk = leader.lead(part, offers or (), begin_save)
         answer: Answer = exchange.scatter(next(talk) if offers else None, _ANSWER)
     while not isinstance(answer, Order):
@@ -108,6 +116,13 @@ def _agree(
             replies = exchange.gather(part.reply(answer), _REPLY)
             answer = exchange.scatter(talk.send(replies) if replies else None, _ANSWER)
     return part, answer
+
+
+def _check_same_settings(offers: Sequence[Offer]) -> None:
+    for rank, offer in enumerate(offers):
+        for option, own, first in zip(("encryption_key", "base"), offer.settings, offers[0].settings, strict=True):
+            if own != first:
+                raise CheckpointError(f"Rank {rank} has another {option} than rank 0, so nothing was saved.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,12 +188,12 @@ class PlannedSave:
                 step.has_nan = any(report.may_have_diverged for report in reports)
                 if not step.has_nan:
                     step.nan_at_start, new_nan = sorted({*(step.nan_at_start or ()), *new_nan}), []
-        manifest = self.plan.manifest(reports, self.order.save, step)
+        manifest = self.plan.manifest(reports, self.order.save, step, save.dest.base.record if save.dest.base else None)
         if step is not None:
             step.nbytes = size_of(manifest.arrays)
         with progress.storing():
             self.transaction.commit(
-                folders.encode(manifest, save.folder),
+                folders.encode(manifest, save.folder, save.dest.key),
                 [file.name for file in manifest.files],
                 overwrite=save.dest.overwrite,
                 read_only=save.dest.read_only,
@@ -194,8 +209,10 @@ class PlannedSave:
     @contextlib.contextmanager
     def _finishing(self) -> Iterator[tuple[Exchange, DataFileWriter]]:
         group = self.save.group
-        files = DataFileWriter(self.save.dest, self.order.save, None if group.is_local else group.rank)
-        with self.transaction:
+        files = DataFileWriter(
+            self.save.dest, self.order.save, None if group.is_local else group.rank, self.receipt.boxes
+        )
+        with self.transaction, self.save.dest.closing():
             try:
                 with self.save.exchange(self.channel) as exchange:
                     yield exchange, files

@@ -23,7 +23,7 @@ class Source:
     head: bytes
     """The first `HEAD` bytes."""
     verify: bool
-    key: bytes | None
+    key: bytes | None = dataclasses.field(repr=False)
     resources: contextlib.ExitStack
     open_part: Callable[[Place], Snapshot]
     """Opens a file that this one refers to. It may be in any other format."""
@@ -41,6 +41,7 @@ class FolderSource:
     names: list[str]
     """What the folder holds."""
     verify: bool
+    key: bytes | None = dataclasses.field(repr=False)
     open_part: Callable[[Place], Snapshot]
     """Opens one of the folder's files, in any format."""
 
@@ -75,6 +76,7 @@ class Format:
     """Used in place of `write` with `shard_size`."""
     has_folder_checkpoints: bool = False
     """Whether it can be written as a folder under a manifest, which is what several ranks need."""
+    has_patches_and_encryption: bool = False
     extensions: tuple[str, ...] = ()
     compresses: bool = False
     metadata: tuple[str, ...] | type | None = None

@@ -59,7 +59,7 @@ def _open_file(place: Place, verify: bool, key: bytes | None, outer: tuple[Forma
 
 
 def _folder_source(folder: Path, verify: bool = True, key: bytes | None = None) -> FolderSource:
-    return FolderSource(folder, folder.names(), verify, functools.partial(_open_file, verify=verify, key=key))
+    return FolderSource(folder, folder.names(), verify, key, functools.partial(_open_file, verify=verify, key=key))
 
 
 def _open_folder(folder: Path, verify: bool, key: bytes | None) -> Snapshot:

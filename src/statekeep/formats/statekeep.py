@@ -1,8 +1,8 @@
 """Our own files, folders and runs, as the table of formats needs them. The format itself is in `statekeep.native`."""
 
 from statekeep.formats.base import FolderSource, Source
-from statekeep.native import file_reader, folder_reader, steps
 from statekeep.native import folder as folders
+from statekeep.native import reading, steps
 from statekeep.native.checksum import HEADER_CHECKSUM
 from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.base import Path
@@ -13,18 +13,17 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Snapshot:
-    return file_reader.read(source.reader, source.verify)
+    return reading.read_file(source.place, source.reader, source.verify, source.key)
 
 
 def read_folder(source: FolderSource) -> Snapshot | None:
-    return (
-        folder_reader.read(source.folder, source.verify) if folders.is_checkpoint(source.folder, source.names) else None
-    )
+    is_ours = folders.is_checkpoint(source.folder, source.names)
+    return reading.read_folder(source.folder, source.verify, source.key) if is_ours else None
 
 
 def read_latest_step(source: FolderSource) -> Snapshot | None:
-    latest = steps.latest(source.folder)
-    return None if latest is None else folder_reader.read(latest.place, source.verify)
+    latest = steps.latest(source.folder, source.key)
+    return None if latest is None else reading.read_folder(latest.place, source.verify, source.key)
 
 
 def folder_of_manifest(path: Path, kind: str | None) -> Path | None:

@@ -29,6 +29,7 @@ DEFAULT = Format(
     has_unique_names=True,
     write=file_writer.write,
     has_folder_checkpoints=True,
+    has_patches_and_encryption=True,
     compresses=True,
     metadata=object,
 )

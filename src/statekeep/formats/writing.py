@@ -26,6 +26,9 @@ def choose_format(dest: Destination, name: str | None, *, joint: bool = False) -
         raise FormatError(f"{dest.place}: {problem}. Pass one of these as format: {', '.join(writable)}.")
     if dest.compression and not row.compresses:
         raise FormatError(f"{dest.place}: the {name} format has no compression. Leave compression out.")
+    if (dest.base or dest.key) and not row.has_patches_and_encryption:
+        option = "base" if dest.base else "encryption_key"
+        raise FormatError(f"{dest.place}: only the statekeep format takes {option}, and that has no shard_size.")
     if dest.shard_size is not None and row.write_sharded is None:
         raise FormatError(f'{dest.place}: only format="{table.DEFAULT_FOR_SHARDS.name}" takes shard_size.')
     return row
@@ -68,7 +71,8 @@ def write(row: Format, snapshot: Snapshot, dest: Destination) -> None:
     writer = row.write_sharded if dest.shard_size else row.write
     assert writer is not None
     held = storable(row, snapshot, dest)
-    in_order_if_needed(lambda: writer(held, dest))
+    with dest.closing():
+        in_order_if_needed(lambda: writer(held, dest))
 
 
 def storable(row: Format, snapshot: Snapshot, dest: Destination) -> Snapshot:

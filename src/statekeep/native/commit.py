@@ -131,7 +131,7 @@ class Transaction:
                     raise self._exists_error(overwrite)
                 if MANIFEST_CHECKSUM.is_in(old):
                     with contextlib.suppress(CheckpointError):  # A damaged manifest names nothing to remove.
-                        self._mark(folders.decode(old, SaveId, MANIFEST).save)
+                        self._mark(folders.decode(old, SaveId, MANIFEST, None, needs_key=False).save)
             if not self.folder.has_locks and time.time() - self._started > DAY / 2:
                 raise CheckpointError(f"{self.folder}: the save took so long that its files may be cleared.")
             self._manifest = _Manifest.SENT

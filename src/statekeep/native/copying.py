@@ -7,12 +7,13 @@ from functools import partial
 
 from xxhash import xxh3_128_digest
 
-from statekeep.errors import CheckpointError, FormatError, ReplacedError, damaged, missing_file, parsing
+from statekeep.errors import CheckpointError, FormatError, ReplacedError, missing_file, parsing
 from statekeep.native import commit, container
 from statekeep.native import folder as folders
 from statekeep.native.checksum import HEADER_CHECKSUM
-from statekeep.native.file_reader import DataFile
-from statekeep.native.manifest import FileRecord, FolderManifest
+from statekeep.native.data_file import Span, mismatch, spans_of
+from statekeep.native.folder import Shown
+from statekeep.native.manifest import FileRecord
 from statekeep.runtime import progress, threads
 from statekeep.runtime.buffers import BLOCK
 from statekeep.storage.base import Path, no_guard
@@ -26,12 +27,12 @@ def copy_file(source: Path, dest: Path) -> int | None:
     if not HEADER_CHECKSUM.is_in(source.read_bytes(128)):
         raise FormatError(f"{source} {_ONLY_OURS}")
     with source.open() as reader:
-        file, _ = DataFile.parse(reader, verify=True)
-        if holds(dest, file.checksum):
+        identity, spans = spans_of(reader)
+        if holds(dest, identity):
             return None
         if dest.kind():
             raise _taken(dest)
-        return in_order_if_needed(partial(_send, reader, file, dest))
+        return in_order_if_needed(partial(_send, reader, spans, dest))
 
 
 def copy_folder(
@@ -43,10 +44,10 @@ def copy_folder(
             raise missing_file(str(source), folders.MANIFEST)
         raise FormatError(f"{source} {_ONLY_OURS}") if source.names() else _nothing_at(source)
     manifest = (source / folders.MANIFEST).read_bytes()
-    contents = folders.decode(manifest, FolderManifest, str(source / folders.MANIFEST))
+    contents = folders.decode(manifest, Shown, str(source / folders.MANIFEST), None, needs_key=False)
     copied_files = {} if copied_files is None else copied_files
     with parsing(str(source / folders.MANIFEST)):
-        lacking = [record for record in contents.files if not holds(dest / record.name, record.checksum)]
+        lacking = [record for record in contents.files if not holds(dest / record.name, record.identity)]
     identities = {record.name: _identity(source, record) for record in contents.files}
     copied_files.update({identities[r.name]: dest / r.name for r in contents.files if r not in lacking})
     if _has_manifest(dest, manifest, contents) and not lacking:
@@ -67,12 +68,12 @@ def copy_folder(
 def _identity(folder: Path, record: FileRecord) -> Hashable:
     """Files that are merely equal are each checked and sent: linked, one damaged block would spoil every step."""
     try:
-        return record.checksum, (folder / record.name).file_id()
+        return record.identity, (folder / record.name).file_id()
     except FileNotFoundError:  # Copying it will say so.
         return object()
 
 
-def _has_manifest(dest: Path, manifest: bytes, contents: FolderManifest) -> bool:
+def _has_manifest(dest: Path, manifest: bytes, contents: Shown) -> bool:
     """Raises if `dest` holds another checkpoint. Only an earlier save of the same step may be replaced."""
     if dest.is_link() and not dest.kind():
         raise _taken(dest)
@@ -81,7 +82,7 @@ def _has_manifest(dest: Path, manifest: bytes, contents: FolderManifest) -> bool
     if (data := (dest / folders.MANIFEST).read_bytes()) == manifest:
         return True
     with contextlib.suppress(CheckpointError):
-        there = folders.decode(data, FolderManifest, str(dest))
+        there = folders.decode(data, Shown, str(dest), None, needs_key=False)
         old, new = there.run, contents.run
         if old and new and not dest.is_link():
             is_same_step = there.save == contents.save or (
@@ -100,10 +101,10 @@ def _nothing_at(source: Path) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "No checkpoint has been completed in this folder", str(source))
 
 
-def holds(path: Path, checksum: str) -> bool:
+def holds(path: Path, identity: str) -> bool:
     """Whether that very file is there, at its full length. Its data is not read again."""
     with contextlib.suppress(FileNotFoundError, IsADirectoryError, CheckpointError), path.open() as reader:
-        return DataFile.parse(reader, verify=True)[0].checksum == checksum
+        return spans_of(reader)[0] == identity
     return False
 
 
@@ -116,26 +117,25 @@ def copy_data_file(source: Path, dest: Path, record: FileRecord, save: str) -> i
             raise ReplacedError.at(source) from None
         raise missing_file(str(source), record.name) from None
     with reader, threads.using(source.parallel_requests):
-        file, _ = DataFile.parse(reader, verify=True)
-        if file.checksum != record.checksum:
-            raise damaged(reader.name, "it is not the file that the manifest names")
-        return in_order_if_needed(partial(_send, reader, file, dest / record.name))
+        _, spans = spans_of(reader, record.identity)
+        return in_order_if_needed(partial(_send, reader, spans, dest / record.name))
 
 
-def _send(reader: Reader, file: DataFile, dest: Path) -> int:
-    batches: list[list[tuple[int, str, int, int]]] = []
-    for number, (name, offset, length) in enumerate(file.stored_blocks()):
-        if not batches or offset + length - batches[-1][0][2] > BLOCK:
+def _send(reader: Reader, spans: list[Span], dest: Path) -> int:
+    batches: list[list[Span]] = []
+    for span in spans:
+        if not batches or span.offset + span.length - batches[-1][0].offset > BLOCK:
             batches.append([])
-        batches[-1].append((number, name, offset, length))
+        batches[-1].append(span)
     turns, in_any_order = threads.Turns(), dest.has_random_writes
 
     def send(index: int) -> None:
         batch = batches[index]
-        start, end = batch[0][2], batch[-1][2] + batch[-1][3]
+        start, end = batch[0].offset, batch[-1].offset + batch[-1].length
         with turns.of(index) as wait_for_turn, reader.read_temporary(start, end - start) as data:
-            for number, name, offset, length in batch:
-                file.check(name, number, xxh3_128_digest(data[offset - start :][:length]))
+            for span in batch:
+                if xxh3_128_digest(data[span.offset - start :][: span.length]) != span.digest:
+                    raise mismatch(reader.name, span.name)
             if in_any_order:
                 writer.write_at(start, data)
             else:

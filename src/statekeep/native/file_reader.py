@@ -1,150 +1,74 @@
-"""Read one statekeep file, checking each block against its hash."""
+"""Read one statekeep file as a snapshot of lazy arrays."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
-from xxhash import xxh3_128, xxh3_128_digest
+from xxhash import xxh3_128_digest
 
-from statekeep.errors import FormatError, damaged, parsing, printable
-from statekeep.native import container, manifest
-from statekeep.native.checksum import HEADER_CHECKSUM, MANIFEST_KEY
-from statekeep.native.codecs import table as codecs
-from statekeep.native.codecs.base import Codec
+from statekeep.errors import damaged, parsing
+from statekeep.native import manifest
+from statekeep.native.chain import Chain, Link
+from statekeep.native.data_file import DataFile
 from statekeep.runtime import buffers, copying
-from statekeep.snapshot.arrays import Piece
+from statekeep.runtime.buffers import BLOCK
+from statekeep.snapshot.arrays import Array, Piece
 from statekeep.snapshot.boxes import Box, Shape
 from statekeep.snapshot.dtypes import DType
 from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.files import Reader
 
+Opener: TypeAlias = Callable[[], tuple[DataFile, Reader]]
+"""Gives the file, which a folder opens only when it is needed."""
 
-def read(reader: Reader, verify: bool) -> Snapshot:
+
+def read(reader: Reader, chain: Chain) -> Snapshot:
     """Parse and check the header. The arrays are read later, from `reader`, which must stay open."""
-    file, contents = DataFile.parse(reader, verify)
+    file, contents = DataFile.parse(reader, chain.verify, chain.key)
+    link = chain.link(contents.base, is_encrypted=file.cipher is not None)
 
     def opened() -> tuple[DataFile, Reader]:
         return file, reader
 
     def pieces(_: int, name: str, dtype: DType, shape: Shape) -> tuple[Piece]:
-        size = math.prod(shape) * dtype.itemsize
-        file.locate(name, size)
-        return (BlockPiece(opened, name, size, None),)
+        piece = piece_of(opened, name, dtype, shape, None, link)
+        file.locate(name, piece.size)
+        return (piece,)
 
     with parsing(reader.name):
         snapshot = manifest.to_snapshot(contents, reader.name, pieces)
-    snapshot.identity = file.checksum
-    return snapshot
+    snapshot.identity, snapshot.is_encrypted = file.identity, file.cipher is not None
+    return link.attached_to(snapshot) if link else snapshot
 
 
-class _Encoding(NamedTuple):
-    codec: Codec
-    edges: list[int]
-    """Where each stored block starts in the tensor, and where the last one ends."""
-    record: manifest.EncodingRecord
-
-
-class DataFile:
-    """Where each tensor's blocks lie, and what they must hash to."""
-
-    def __init__(self, name: str, checksum: str, contents: manifest.FileManifest, verify: bool) -> None:
-        self.name, self.checksum, self.verify = name, checksum, verify
-        self.block_size = contents.block_size
-        self.hashes = bytes.fromhex(contents.hashes)
-        self.tensors: dict[str, tuple[int, int, int]] = {}
-        """Each tensor's offset in the file, its size once decoded, and the number of its first block."""
-        self.encodings: dict[str, _Encoding] = {}
-        """For the tensors that went through a codec."""
-
-    @classmethod
-    def parse(cls, reader: Reader, verify: bool) -> "tuple[DataFile, manifest.FileManifest]":
-        header = container.read_header(reader)
-        checksum = HEADER_CHECKSUM.check(header, reader.name)
-        with parsing(reader.name):
-            metadata, table = container.split(header)
-            contents = manifest.decode(metadata[MANIFEST_KEY], manifest.FileManifest, reader.name)
-            file = cls(reader.name, checksum, contents, verify)
-            block = 0
-            for name, info in container.tensors(table, reader.size - len(header)).items():
-                start, end = info.data_offsets
-                size = end - start
-                if (record := contents.encodings.get(name)) is not None:
-                    file.encodings[name], size = file._encoding(name, record, size), record.size
-                file.tensors[name] = (len(header) + start, size, block)
-                block += -(-size // file.block_size)
-            if len(file.hashes) != 16 * block:
-                raise ValueError("its hashes do not match its blocks in number")
-        return file, contents
-
-    def _encoding(self, name: str, record: manifest.EncodingRecord, stored_size: int) -> _Encoding:
-        if (codec := codecs.for_reading(record.codec, record.width)) is None:
-            raise FormatError(
-                f"{self.name}: {printable(name)} uses the codec {record.codec!r}, which is new to this "
-                "statekeep. Upgrade it."
-            )
-        edges = [0, *itertools.accumulate(record.lengths)]
-        if edges[-1] != stored_size or len(record.lengths) != -(-record.size // self.block_size):
-            raise ValueError(f"the blocks of {name} do not add up")
-        return _Encoding(codec, edges, record)
-
-    def locate(self, name: str, size: int) -> tuple[int, int, int]:
-        """The tensor's row in `tensors`. It is damage if the file lacks the tensor, or holds another size."""
-        row = self.tensors.get(name)
-        if row is None or row[1] != size:
-            raise damaged(self.name, f"it does not hold the {size:,} bytes of {name}")
-        return row
-
-    def content_hashes(self, name: str) -> bytes:
-        """The hashes of a tensor's blocks as they were in memory."""
-        if name in self.encodings:
-            return bytes.fromhex(self.encodings[name].record.unencoded_hashes)
-        _, size, first = self.tensors[name]
-        return self.hashes[16 * first : 16 * (first + -(-size // self.block_size))]
-
-    def stored_blocks(self) -> Iterator[tuple[str, int, int]]:
-        """Each block's tensor, its offset in the file and its stored length, in the order of the file."""
-        for name, (start, size, _) in self.tensors.items():
-            edges = self.encodings[name].edges if name in self.encodings else [*range(0, size, self.block_size), size]
-            yield from ((name, start + low, high - low) for low, high in itertools.pairwise(edges))
-
-    def check(self, name: str, block: int, digest: bytes) -> None:
-        if digest != self.hashes[16 * block : 16 * block + 16]:
-            raise damaged(self.name, f"{name} does not match its checksum")
-
-    def read_block(self, reader: Reader, name: str, number: int, out: memoryview) -> None:
-        """Fill `out`, which is as long as the decoded block."""
-        start, _, first = self.tensors[name]
-        if (encoding := self.encodings.get(name)) is None:
-            self._read_checked(reader, start + number * self.block_size, out, name, first + number)
-            return
-        low, high = encoding.edges[number : number + 2]
-        with buffers.scratch(high - low) as encoded:
-            self._read_checked(reader, start + low, encoded, name, first + number)
-            with parsing(f"{self.name}: {printable(name)}"):
-                if encoding.codec.decode(encoded, out) != len(out):
-                    raise ValueError("a block decodes to less than its declared size")
-
-    def _read_checked(self, reader: Reader, offset: int, out: memoryview, name: str, block: int) -> None:
-        if not self.verify:
-            reader.read_into(offset, out)
-            return
-        hasher = xxh3_128()
-        reader.read_and_observe(offset, out, hasher.update)
-        self.check(name, block, hasher.digest())
+def piece_of(opened: Opener, name: str, dtype: DType, shape: Shape, box: Box | None, link: Link | None) -> "BlockPiece":
+    """`shape` is the whole array's."""
+    size = math.prod(box.shape if box else shape) * dtype.itemsize
+    if link is None:
+        return BlockPiece(opened, name, size, box)
+    return PatchPiece(opened, name, size, box, link.later(name, dtype, box or Box.whole(shape)))
 
 
 class BlockPiece(Piece):
-    """One tensor of a statekeep file. `opened` gives the file, which a folder opens only when it is needed."""
+    """One tensor of a statekeep file."""
 
     __slots__ = ("name", "opened", "size")
 
-    def __init__(self, opened: Callable[[], tuple[DataFile, Reader]], name: str, size: int, box: Box | None) -> None:
+    def __init__(self, opened: Opener, name: str, size: int, box: Box | None) -> None:
         self.opened, self.name, self.size, self.box = opened, name, size, box
 
     def check(self) -> None:
         self.opened()[0].locate(self.name, self.size)
+
+    def content_hashes(self) -> bytes | None:
+        """As `hashing.content_hashes` would give them. None if the file has blocks of another size."""
+        self.check()
+        file = self.opened()[0]
+        return file.content_hashes(self.name) if file.block_size == BLOCK else None
+
+    def _read_base(self, offset: int, out: memoryview) -> None:
+        raise damaged(self.opened()[0].name, f"{self.name} is stored as a difference, and there is no base")
 
     def read_into(self, offset: int, out: memoryview) -> None:
         file, reader = self.opened()
@@ -154,10 +78,10 @@ class BlockPiece(Piece):
             low = number * file.block_size
             high = min(low + file.block_size, self.size)
             if offset <= low and high <= end:
-                file.read_block(reader, self.name, number, out[low - offset : high - offset])
+                file.read_block(reader, self.name, number, out[low - offset : high - offset], self._read_base)
                 continue
             with buffers.scratch(high - low) as block:
-                file.read_block(reader, self.name, number, block)
+                file.read_block(reader, self.name, number, block, self._read_base)
                 first, last = max(low, offset), min(high, end)
                 copying.copy(out[first - offset : last - offset], block[first - low : last - low])
 
@@ -166,7 +90,7 @@ class BlockPiece(Piece):
         file, reader = self.opened()
         start, _, first = file.locate(self.name, self.size)
         number, skipped = divmod(offset, file.block_size)
-        if skipped or size != min(file.block_size, self.size - offset) or self.name in file.encodings:
+        if skipped or size != min(file.block_size, self.size - offset) or self.name in file.encodings or file.cipher:
             with super().read_temporary(offset, size) as data:
                 yield data
             return
@@ -191,5 +115,21 @@ class BlockPiece(Piece):
                     ranges.append((start, out))
                     checks.append((piece.name, block, out))
             reader.read_many(ranges)
-            for name, block, out in checks if file.verify else ():
-                file.check(name, block, xxh3_128_digest(out))
+            for name, block, out in checks if file.verify or file.cipher else ():
+                if file.cipher:
+                    file.decrypt(name, block, memoryview(bytes(out)), out)
+                else:
+                    file.check(name, block, xxh3_128_digest(out))
+
+
+class PatchPiece(BlockPiece):
+    """A tensor of a patch. `base` gives what the same box held before, and is called only if that is needed."""
+
+    __slots__ = ("base",)
+
+    def __init__(self, opened: Opener, name: str, size: int, box: Box | None, base: Callable[[], Array]) -> None:
+        super().__init__(opened, name, size, box)
+        self.base = base
+
+    def _read_base(self, offset: int, out: memoryview) -> None:
+        self.base().read_into(offset, out)

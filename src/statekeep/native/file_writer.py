@@ -1,23 +1,26 @@
 """Write one statekeep file: threads hash each block where nothing can change it any more, and send it on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
-from typing import cast
+from typing import NamedTuple, cast
 
 from xxhash import xxh3_128, xxh3_128_digest
 
 from statekeep.errors import CheckpointError, printable
-from statekeep.native import container, image, manifest
-from statekeep.native.checksum import BLANK_CHECKSUM, CHECKSUM_KEY, HEADER_CHECKSUM, MANIFEST_KEY
+from statekeep.native import image
+from statekeep.native.codecs.delta import Delta
 from statekeep.native.destination import Destination
+from statekeep.native.encryption import Cipher
+from statekeep.native.header import Header
 from statekeep.native.layout import Batch, Layout
 from statekeep.native.spool import InPlaceSpool, Spool, spool_for
 from statekeep.runtime import buffers, progress, threads
-from statekeep.runtime.buffers import BLOCK, PAGE
+from statekeep.runtime.buffers import BLOCK
 from statekeep.runtime.copying import CHUNK
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array, LivePiece, StagedPiece
+from statekeep.snapshot.boxes import Box
 from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.base import Place
 from statekeep.storage.files import Writer
@@ -26,16 +29,24 @@ _SPAN = 16 * BLOCK
 """Of one write from the staging buffer. Each call takes the GIL from training once more."""
 
 
-def write(snapshot: Snapshot, dest: Destination, *, atomic: bool = True, replaces: Place | None = None) -> str:
-    """Write and commit the file, and return its header's checksum. The options are as for `Place.create`."""
-    file = _FileWriter(snapshot, dest.compression, str(dest.place))
-    in_any_order = dest.place.has_random_writes
+def write(snapshot: Snapshot, dest: Destination, data_file: "DataFileOptions | None" = None) -> str:
+    """Write and commit the file, and return its identity."""
+    file, is_alone = _FileWriter(snapshot, dest, data_file), data_file is None
+    in_any_order, replaces = dest.place.has_random_writes, data_file.replaces if data_file else None
     with dest.place.create(
-        overwrite=dest.overwrite, read_only=dest.read_only, atomic=atomic, replaces=replaces
+        overwrite=dest.overwrite, read_only=dest.read_only, atomic=is_alone, replaces=replaces
     ) as writer:
         if in_any_order:
             return file.write_header_last(writer)
-        return file.write_front_to_back(writer, spools=dest.place.is_remote or dest.compression)
+        return file.write_front_to_back(writer, spools=dest.place.is_remote or dest.compression or bool(dest.base))
+
+
+class DataFileOptions(NamedTuple):
+    """For a file of a folder checkpoint. Its name is new, and nothing refers to it yet."""
+
+    replaces: Place
+    boxes: Mapping[str, Box]
+    """Of its arrays that are parts of larger ones."""
 
 
 def _copy_and_hash(array: Array, offset: int, out: memoryview) -> bytes:
@@ -55,69 +66,62 @@ def _copy_and_hash(array: Array, offset: int, out: memoryview) -> bytes:
 class _FileWriter:
     """Making one plans the file, and raises for whatever cannot be stored, before a byte is written."""
 
-    def __init__(self, snapshot: Snapshot, compress: bool, where: str) -> None:
+    def __init__(self, snapshot: Snapshot, dest: Destination, data_file: DataFileOptions | None) -> None:
         names = trees.arrays(snapshot.tree)
-        self._where, self._arrays = where, list(names)
+        self._where, self._arrays = str(dest.place), list(names)
+        base = dest.base if dest.base and dest.base.record else None
+        boxes = data_file.boxes if data_file else {}
+        found_in_base = ((name, base.array(name, array, boxes.get(name))) for array, name in names.items() if base)
+        self._bases = {name: array for name, array in found_in_base if array is not None}
+        self._cipher = Cipher(dest.key, "file") if dest.key is not None else None
         found = image.find(names)
         self._is_staged = found is not None
         """If so, the arrays are copies that were made for this file alone."""
+        compress = dest.compression or base is not None
         staged = None if compress else found
-        self._layout = staged[0] if staged else Layout(names, compress=compress)
-        self._image = staged[1] if staged else None
-        self._manifest_fields, _ = manifest.describe(snapshot, names, self._layout.records(names, where))
-        self._text_metadata = {
-            key: text
-            for key, text in snapshot.metadata.items()
-            if type(text) is str and text.isprintable() and key != "format" and not key.startswith("statekeep.")
-        }
+        self._layout = staged[0] if staged else Layout(names, compress=compress, patched=self._bases)
+        self._image = staged[1] if staged and not self._cipher else None
+        record = base.record if base and not data_file else None
+        self._header = Header(snapshot, names, self._layout, self._where, record, self._bases.keys(), self._cipher)
         in_order = not staged and any(piece.read_queue is not None for array in names for piece in array.pieces)
         self._threads = 1 if in_order else threads.THREADS
-        self._lengths = list(self._layout.most_lengths)
-        self._hashes = [bytes(16)] * len(self._lengths)
-        self._unencoded_hashes = list(self._hashes)
-        # Each length starts at its maximum, so no number in the final header is longer than in this one.
-        self._header_size = buffers.round_up(8 + len(self._header()) - self._layout.lead, PAGE) + self._layout.lead
-        self._max_size = self._header_size + sum(self._lengths)
-
-    def _header(self) -> bytes:
-        layout, encodings, block = self._layout, {}, 0
-        for number in layout.order if layout.codecs else ():
-            blocks = slice(block, block := block + -(-layout.sizes[number] // BLOCK))
-            if (codec := layout.codecs.get(number)) is not None:
-                unencoded = b"".join(self._unencoded_hashes[blocks]).hex()
-                encodings[layout.name_of(number)] = manifest.EncodingRecord(
-                    codec.name, layout.sizes[number], codec.width, self._lengths[blocks], unencoded
-                )
-        hashes = b"".join(self._hashes).hex()
-        contents = manifest.FileManifest(**self._manifest_fields, block_size=BLOCK, hashes=hashes, encodings=encodings)
-        text = container.to_json(contents, self._where).decode()
-        metadata = {CHECKSUM_KEY: BLANK_CHECKSUM, MANIFEST_KEY: text, "format": "pt", **self._text_metadata}
-        return container.encode(metadata, layout.table(self._lengths, self._where), self._where)
-
-    def _final_header(self) -> tuple[memoryview, str]:
-        """The header and its checksum, once every block's hash and length are known."""
-        header = container.framed(self._header(), self._header_size)
-        return memoryview(header), HEADER_CHECKSUM.insert(header)
+        self._max_size = self._header.size + sum(self._layout.most_lengths)
 
     def _fill(self, batch: Batch, out: memoryview) -> int:
-        """Put a batch's stored bytes in `out`, note their hashes, and return their length."""
-        position = 0
+        """Put a batch's stored bytes in `out`, note them in the header, and return their length."""
+        if self._cipher is None:
+            return self._encode(batch, out)
+        header, position = self._header, 0
+        with buffers.scratch(batch.capacity) as plain:
+            self._encode(batch, plain)
+            for block in range(batch.first_block, batch.first_block + len(batch.blocks)):
+                span = slice(position, position := position + header.lengths[block])
+                header.tags[block] = self._cipher.encrypt(block, plain[span], out[span])
+        header.spans[batch.number] = position, xxh3_128_digest(out[:position])
+        return position
+
+    def _encode(self, batch: Batch, out: memoryview) -> int:
+        header, position = self._header, 0
         for block, (number, at, size) in enumerate(batch.blocks, batch.first_block):
             array = self._arrays[number]
             if (codec := self._layout.codecs.get(number)) is None:
-                self._hashes[block] = _copy_and_hash(array, at, out[position : position + size])
+                header.hashes[block] = _copy_and_hash(array, at, out[position : position + size])
             else:
                 with array.read_temporary(at, size) as unencoded:
-                    self._unencoded_hashes[block] = xxh3_128_digest(unencoded)
-                    size = self._lengths[block] = codec.encode(unencoded, out[position:])
-                self._hashes[block] = xxh3_128_digest(out[position : position + size])
+                    digest = header.unencoded_hashes[block] = xxh3_128_digest(unencoded)
+                    if isinstance(codec, Delta):
+                        base = self._bases[self._layout.name_of(number)]
+                        size, header.base_hashes[block] = base.encode(codec, at, unencoded, digest, out[position:])
+                    else:
+                        size = codec.encode(unencoded, out[position:])
+                header.lengths[block], header.hashes[block] = size, xxh3_128_digest(out[position : position + size])
             position += size
         return position
 
     def _hash_in_place(self, batch: Batch, data: memoryview) -> None:
         position = batch.offset
         for block, (_, _, size) in enumerate(batch.blocks, batch.first_block):
-            self._hashes[block] = xxh3_128_digest(data[position : (position := position + size)])
+            self._header.hashes[block] = xxh3_128_digest(data[position : (position := position + size)])
 
     def _write_image(self, writer: Writer, data: memoryview) -> None:
         """One thread hashes, which is quicker than a disk and leaves the other cores to training. The rest write."""
@@ -128,7 +132,7 @@ class _FileWriter:
                 self._hash_in_place(batch, data)
 
         def write_span(low: int, high: int) -> None:
-            writer.write_at(self._header_size + low, data[low:high])
+            writer.write_at(self._header.size + low, data[low:high])
             progress.advance(high - low)
 
         edges = [0, *range(_SPAN - self._layout.lead, len(data), _SPAN), len(data)]
@@ -137,11 +141,11 @@ class _FileWriter:
 
     def write_header_last(self, writer: Writer) -> str:
         """For a place with random writes."""
-        batches, turns, end = self._layout.batches, threads.Turns(), self._header_size
+        batches, turns, end = self._layout.batches, threads.Turns(), self._header.size
         writer.expect(self._max_size, exact=not self._layout.codecs)
 
         def write_unencoded(batch: Batch) -> None:
-            with writer.range_at(self._header_size + batch.offset, batch.size) as out:
+            with writer.range_at(self._header.size + batch.offset, batch.size) as out:
                 progress.advance(self._fill(batch, out))
 
         def write_encoded(batch: Batch) -> None:
@@ -159,9 +163,9 @@ class _FileWriter:
             self._write_image(writer, self._image)
         else:
             threads.for_each(batches, write_encoded if self._layout.codecs else write_unencoded, self._threads)
-        header, checksum = self._final_header()
+        header, identity = self._header.finish()
         writer.write_at(0, header)
-        return checksum
+        return identity
 
     def write_front_to_back(self, writer: Writer, *, spools: bool) -> str:
         """The header comes first and holds the hashes, so the data waits: in the staging buffer, or in a spool.
@@ -189,24 +193,25 @@ class _FileWriter:
                 writer.stream.write(data)
                 progress.advance(batch.size)
 
-        with spool_for(sum(self._lengths) if spools and not self._is_staged else 0) as temporary:
+        with spool_for(sum(self._layout.most_lengths) if spools and not self._is_staged else 0) as temporary:
             spool: Spool = InPlaceSpool(self._staged_blocks) if self._is_staged else temporary
             threads.for_each(batches, make, self._threads)
-            header, checksum = self._final_header()
+            header, identity = self._header.finish()
             for at in range(0, len(header), BLOCK):
                 writer.stream.write(header[at : at + BLOCK])
             threads.for_each(batches, send, self._threads if self._image is None else 1)
-        return checksum
+        return identity
 
     def _staged_blocks(self, batch: int) -> list[memoryview]:
         blocks = ((self._arrays[number], at, size) for number, at, size in self._layout.batches[batch].blocks)
         return [cast("StagedPiece", array.pieces[0]).memory[at : at + size] for array, at, size in blocks]
 
     def _fill_again(self, batch: Batch, out: memoryview) -> int:
-        in_header = self._hashes[batch.first_block : batch.first_block + len(batch.blocks)]
+        """A block that has changed is never sent, so no nonce is seen with two blocks."""
+        in_header = self._header.hashes[batch.first_block : batch.first_block + len(batch.blocks)]
         size = self._fill(batch, out)
         for block, ((number, _, _), earlier) in enumerate(zip(batch.blocks, in_header, strict=True), batch.first_block):
-            if self._hashes[block] != earlier:
+            if self._header.hashes[block] != earlier:
                 raise CheckpointError(
                     f"{self._where}: {printable(self._layout.name_of(number))} changed while it was being saved. "
                     "Keep other threads off the state during a save, or pass background=True."

@@ -3,16 +3,17 @@
 import collections
 import contextlib
 import functools
-import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from statekeep.errors import CorruptCheckpointError, ReplacedError, damaged, missing_file, parsing
+from statekeep.errors import CorruptCheckpointError, ReplacedError, missing_file, parsing
 from statekeep.native import manifest, rank_records
-from statekeep.native.file_reader import BlockPiece, DataFile
+from statekeep.native.chain import Chain
+from statekeep.native.data_file import DataFile
+from statekeep.native.file_reader import piece_of
 from statekeep.native.folder import MANIFEST, current_save, read_manifest
 from statekeep.native.manifest import FolderManifest, PieceRecord
 from statekeep.runtime import threads
@@ -24,25 +25,31 @@ from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.base import Path
 from statekeep.storage.files import Reader
 
-_MOST_OPEN = 64
+_MOST_OPEN, _MOST_OPEN_OF_A_BASE = 64, 16
 
 
-def read(folder: Path, verify: bool) -> Snapshot:
-    contents = read_manifest(folder, FolderManifest)
+def read(folder: Path, chain: Chain) -> Snapshot:
+    contents = read_manifest(folder, FolderManifest, chain.key)
+    is_encrypted = manifest.ENCRYPTED in contents.features
+    link = chain.link(contents.base, is_encrypted=is_encrypted)
     with parsing(str(folder / MANIFEST)):
-        files = DataFiles(folder, contents, verify)
+        most_open = _MOST_OPEN_OF_A_BASE if chain.patches else _MOST_OPEN
+        files = DataFiles(folder, contents, chain.verify, chain.key, most_open)
         layout_for = functools.cache(
             lambda number, shape: _Layout(contents.layouts[number], shape, len(contents.files))
         )
 
+        def piece(name: str, dtype: DType, shape: Shape, record: PieceRecord) -> Piece:
+            return piece_of(files.openers[record.file], name, dtype, shape, record.box, link)
+
         def pieces(position: int, name: str, dtype: DType, shape: Shape) -> Sequence[Piece]:
             if not (layout := layout_for(contents.layout_of[position], shape)).is_sound:
                 raise ValueError(f"the pieces of {name} do not make up the array")
-            return _Pieces(files, layout, name, dtype.itemsize, shape)
+            return _Pieces(layout, functools.partial(piece, name, dtype, shape))
 
         def array_from(position: int, records: list[PieceRecord]) -> Array:
             array, name = arrays[position], contents.arrays[position].name
-            found = [_piece(files, record, name, array.dtype.itemsize, array.shape) for record in records]
+            found = [piece(name, array.dtype, array.shape, record) for record in records]
             return Array(array.dtype, array.shape, found, array.kind)
 
         arrays = manifest.arrays_of(contents, str(folder), pieces)
@@ -50,25 +57,24 @@ def read(folder: Path, verify: bool) -> Snapshot:
         if contents.ranks is not None:
             snapshot.ranks = rank_records.read(contents, snapshot, arrays, array_from)
     snapshot.identity, snapshot.step = contents.save, contents.run.step if contents.run else None
+    snapshot.is_encrypted = is_encrypted
     snapshot.resources.callback(files.close)
-    if folder.keeps_open_files and len(contents.files) <= _MOST_OPEN:
+    if folder.keeps_open_files and len(contents.files) <= most_open:
         with contextlib.ExitStack() as on_error:
             on_error.push(snapshot)
             threads.for_each(range(len(contents.files)), files.open_ahead, 1)
             on_error.pop_all()
-    return snapshot
-
-
-def _piece(files: "DataFiles", record: PieceRecord, name: str, width: int, shape: Shape) -> Piece:
-    box = record.box
-    return BlockPiece(files.openers[record.file], name, math.prod(box.shape if box else shape) * width, box)
+    return link.attached_to(snapshot) if link else snapshot
 
 
 class DataFiles:
     """A folder's data files, each opened when it is first needed."""
 
-    def __init__(self, folder: Path, contents: FolderManifest, verify: bool) -> None:
-        self._folder, self._contents, self._verify = folder, contents, verify
+    def __init__(
+        self, folder: Path, contents: FolderManifest, verify: bool, key: bytes | None, most_open: int = _MOST_OPEN
+    ) -> None:
+        self._folder, self._contents, self._verify, self._key = folder, contents, verify, key
+        self._most_open = most_open
         self.paths = [folder / record.name for record in contents.files]
         self.openers = [functools.partial(self.open, number) for number in range(len(self.paths))]
         self._locks = [threading.Lock() for _ in self.paths]
@@ -82,12 +88,10 @@ class DataFiles:
                 raise ValueError(f"{self._folder} is closed.")
             if (reader := self._readers.get(number)) is None:
                 reader = self._readers[number] = self._open(number)
-                if len(self._readers) > _MOST_OPEN:
+                if len(self._readers) > self._most_open:
                     self._readers.popitem(last=False)  # It closes once no thread is reading from it.
             if number not in self._headers:
-                file, _ = DataFile.parse(reader, self._verify)
-                if file.checksum != self._contents.files[number].checksum:
-                    raise damaged(reader.name, "it is not the file that the manifest names")
+                file, _ = DataFile.parse(reader, self._verify, self._key, self._contents.files[number].identity)
                 self._headers[number] = file
             return self._headers[number], reader
 
@@ -131,14 +135,14 @@ class _Layout:
 class _Pieces(ManyPieces):
     """An array's pieces, made on demand: a save from a thousand ranks has millions."""
 
-    def __init__(self, files: DataFiles, layout: _Layout, name: str, width: int, shape: Shape) -> None:
-        self._files, self._layout, self._name, self._width, self._shape = files, layout, name, width, shape
+    def __init__(self, layout: _Layout, piece: Callable[[PieceRecord], Piece]) -> None:
+        self._layout, self._piece = layout, piece
 
     def __len__(self) -> int:
         return len(self._layout.records)
 
     def __getitem__(self, position: Any) -> Any:
-        return _piece(self._files, self._layout.records[position], self._name, self._width, self._shape)
+        return self._piece(self._layout.records[position])
 
     def near(self, wanted: Box) -> Sequence[Piece]:
         return [self[position] for position in self._layout.overlapping(wanted)]

@@ -17,6 +17,7 @@ from statekeep.native.hashing import content_hashes
 from statekeep.native.manifest import FileRecord, FolderManifest
 from statekeep.native.steps import RUN_KEY
 from statekeep.snapshot.arrays import Array
+from statekeep.snapshot.boxes import Box
 from statekeep.snapshot.tree import Branch, Snapshot
 from statekeep.storage.base import Path, as_path
 from statekeep.storage.files import in_order_if_needed
@@ -80,8 +81,9 @@ def writer_of(file: str) -> int:
 
 
 class DataFileWriter:
-    def __init__(self, dest: Destination, save: str, rank: int | None) -> None:
-        self._dest = dest
+    def __init__(self, dest: Destination, save: str, rank: int | None, boxes: Sequence[Mapping[str, Box]]) -> None:
+        """`boxes` has, for each part, where its arrays lie in larger ones."""
+        self._dest, self._boxes = dest, boxes
         self._folder = as_path(dest.place, "A folder checkpoint")
         self._rank_suffix = "" if rank is None else f"-rank{rank}"
         self._save = save
@@ -104,9 +106,9 @@ class DataFileWriter:
     def _write_file(self, stem: str, arrays: Mapping[str, Array], part: int) -> WrittenFile:
         path = self._new_path(stem)
         dest = dataclasses.replace(self._dest, place=path, overwrite=True)
-        contents, manifest = Snapshot(Branch("dict", dict(arrays))), self._folder / folders.MANIFEST
-        checksum = in_order_if_needed(partial(file_writer.write, contents, dest, atomic=False, replaces=manifest))
-        return WrittenFile(FileRecord(path.name, checksum), list(arrays), part)
+        options = file_writer.DataFileOptions(self._folder / folders.MANIFEST, self._boxes[part])
+        identity = in_order_if_needed(partial(file_writer.write, Snapshot(Branch("dict", dict(arrays))), dest, options))
+        return WrittenFile(FileRecord(path.name, identity), list(arrays), part)
 
     def discard(self) -> None:
         """Remove the files of a save that is known not to be committed."""
@@ -121,8 +123,8 @@ class DataFileWriter:
         written: list[WrittenFile] = []
         unchanged: set[str] = set()
         with contextlib.suppress(OSError, CheckpointError, ValueError):  # What cannot be linked is written.
-            contents = folders.read_manifest(source.folder, FolderManifest)
-            with contextlib.closing(DataFiles(source.folder, contents, verify=True)) as files:
+            contents = folders.read_manifest(source.folder, FolderManifest, self._dest.key)
+            with contextlib.closing(DataFiles(source.folder, contents, verify=True, key=self._dest.key)) as files:
                 for number, record in enumerate(contents.files):
                     if record.name.rpartition("-")[0].partition("-")[2] != self._rank_suffix[1:]:
                         continue  # Another rank's file.
@@ -130,8 +132,9 @@ class DataFileWriter:
                     same = [name for name in file.tensors if hashes.get(name) == file.content_hashes(name)]
                     if not source.is_same_step:
                         unchanged.update(same)
-                    if len(same) == len(file.tensors) and bool(file.encodings) == self._dest.compression:
+                    form = bool(file.encodings), file.cipher is None
+                    if len(same) == len(file.tensors) and form == (self._dest.compression, self._dest.key is None):
                         path = self._new_path(f"{_UNCHANGED}{len(written)}")
                         if path.link_to(files.paths[number]):
-                            written.append(WrittenFile(FileRecord(path.name, record.checksum), same))
+                            written.append(WrittenFile(FileRecord(path.name, record.identity), same))
         return written, unchanged

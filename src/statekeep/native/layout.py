@@ -1,6 +1,6 @@
 """Where each array and each block goes in a file. That depends on the arrays' names and forms, and on no value."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import TypeAlias
 
 import msgspec
@@ -48,11 +48,14 @@ class Batch:
 class Layout:
     """An array is known here by its place in the outline, so that the layout serves any save with that outline."""
 
-    def __init__(self, names: Mapping[Array, str], *, compress: bool = False) -> None:
+    def __init__(self, names: Mapping[Array, str], *, compress: bool = False, patched: Container[str] = ()) -> None:
         arrays = list(names)
         self.outline = outline_of(names)
         self.sizes = [array.nbytes for array in arrays]
-        found = (codecs.for_writing(array, compress=compress) for array in arrays)
+        found = (
+            codecs.for_patching(array) if name in patched else codecs.for_writing(array, compress=compress)
+            for array, name in names.items()
+        )
         self.codecs = {number: codec for number, codec in enumerate(found) if codec is not None}
         self.order = sorted(range(len(arrays)), key=list(map(container.packing_order, arrays)).__getitem__)
         if self.codecs:  # Encoded arrays have any length, so they go last, where they misalign no other.

@@ -8,6 +8,7 @@ import msgspec
 
 from statekeep.errors import FormatError, printable
 from statekeep.native import tree_json
+from statekeep.native.encryption import Encrypted
 from statekeep.snapshot import dtypes
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array, Piece, check_shape
@@ -22,8 +23,10 @@ VERSION = 1
 WITH_FEATURES = 2
 DIFFERING_REPLICAS = "differing replicas"
 COMPRESSED_MANIFEST = "compressed manifest"
+PATCH = "patch"
+ENCRYPTED = "encrypted"
 
-_FEATURES = frozenset({DIFFERING_REPLICAS, COMPRESSED_MANIFEST})
+_FEATURES = frozenset({DIFFERING_REPLICAS, COMPRESSED_MANIFEST, PATCH, ENCRYPTED})
 _KINDS = frozenset({"numpy", "torch", "jax", "scalar", "bytes"})
 _INEXACT = "inexact"
 
@@ -36,7 +39,7 @@ class ArrayRecord(msgspec.Struct, array_like=True, gc=False):
     kind: str
 
 
-class EncodingRecord(msgspec.Struct):
+class EncodingRecord(msgspec.Struct, omit_defaults=True):
     """How a tensor that went through a codec is stored."""
 
     codec: str
@@ -44,6 +47,16 @@ class EncodingRecord(msgspec.Struct):
     width: int
     lengths: list[Annotated[int, msgspec.Meta(ge=1)]]
     unencoded_hashes: str = msgspec.field(name="plain")
+    base_hashes: str = msgspec.field(name="base", default="")
+    """For a patch: of the blocks that it was made against."""
+
+
+class BaseRecord(msgspec.Struct):
+    """What a patch was made against."""
+
+    names: Annotated[list[str], msgspec.Meta(min_length=1, max_length=100)]
+    """Of its base, of that one's base, and so on, up to a whole checkpoint."""
+    identity: str
 
 
 class Manifest(msgspec.Struct, omit_defaults=True, kw_only=True):
@@ -53,17 +66,31 @@ class Manifest(msgspec.Struct, omit_defaults=True, kw_only=True):
     arrays: list[ArrayRecord]
     metadata: Any = None
     excluded: list[str] = []
+    base: BaseRecord | None = None
 
 
 class FileManifest(Manifest, omit_defaults=True, kw_only=True):
     block_size: Annotated[int, msgspec.Meta(ge=4096, le=64 << 20)]
     hashes: str
     encodings: dict[str, EncodingRecord] = msgspec.field(name="packed", default_factory=dict)
+    tags: str = ""
+
+
+class EncryptedFile(msgspec.Struct):
+    """What an encrypted file shows of its manifest. It is enough to check the file as it is copied."""
+
+    version: int
+    features: list[str]
+    encrypted: Encrypted
+    lengths: list[Annotated[int, msgspec.Meta(ge=1, le=128 << 20)]]
+    hashes: str
+    """Of the spans of ciphertext that have those lengths."""
 
 
 class FileRecord(msgspec.Struct, array_like=True, gc=False):
     name: str
-    checksum: str
+    identity: str
+    """Its header's checksum, or its salt if it is encrypted."""
 
 
 class PieceRecord(msgspec.Struct, array_like=True, gc=False, frozen=True):
@@ -151,13 +178,24 @@ _M = TypeVar("_M")
 
 
 def decode(text: Any, kind: type[_M], where: str) -> _M:
+    features_of(text, where)
+    return msgspec.json.decode(text, type=kind)
+
+
+def features_of(text: Any, where: str) -> list[str]:
+    """Raises unless this statekeep has them all."""
     version = msgspec.json.decode(text, type=_Versioned).version
     features = msgspec.json.decode(text, type=_WithFeatures).features if version == WITH_FEATURES else []
     if version != VERSION and not features:
         raise FormatError(f"{where} is in statekeep format {version}, which is new to this statekeep. Upgrade it.")
     if unknown := sorted(set(features) - _FEATURES):
         raise FormatError(f'{where} needs "{printable(unknown[0])}", which is new to this statekeep. Upgrade it.')
-    return msgspec.json.decode(text, type=kind)
+    return features
+
+
+def version_for(features: Sequence[str]) -> dict[str, Any]:
+    """The fields of a manifest that has these features."""
+    return {"version": WITH_FEATURES if features else VERSION, "features": list(features)}
 
 
 def record_of(array: Array, name: str) -> ArrayRecord:

@@ -14,7 +14,7 @@ import xxhash
 
 from statekeep.errors import CheckpointError, CorruptCheckpointError, parsing, warn
 from statekeep.native import folder as folders
-from statekeep.native.manifest import ArrayRecord, StepRecord
+from statekeep.native.manifest import ENCRYPTED, ArrayRecord, StepRecord
 from statekeep.runtime import threads
 from statekeep.snapshot import dtypes
 from statekeep.snapshot.tree import Branch, Snapshot
@@ -61,8 +61,10 @@ def size_of(arrays: Sequence[ArrayRecord]) -> int:
 class StoredStep:
     """A step's folder, and what its manifest says of it. Users get a `Step`, which has less."""
 
-    def __init__(self, place: Path, record: StepRecord, save: str, *, is_users: bool = False) -> None:
-        self.place, self.record, self.save = place, record, save
+    def __init__(
+        self, place: Path, record: StepRecord, save: str, *, is_users: bool = False, is_encrypted: bool = False
+    ) -> None:
+        self.place, self.record, self.save, self.is_encrypted = place, record, save, is_encrypted
         self.number = record.step
         self.metrics = {name: float(value) for name, value in record.metrics.items()}
         self.is_users = is_users
@@ -99,6 +101,7 @@ class Scan:
 
 class _Summary(msgspec.Struct):
     save: str
+    features: list[str] = []
     run: StepRecord | None = None
 
 
@@ -106,8 +109,8 @@ class _Arrays(msgspec.Struct):
     arrays: list[ArrayRecord]
 
 
-def scan(folder: Path, template: str = DEFAULT_TEMPLATE) -> Scan:
-    """`template` is the one that the run names its steps by."""
+def scan(folder: Path, key: bytes | None, template: str = DEFAULT_TEMPLATE, *, needs_key: bool = True) -> Scan:
+    """`template` is the one that the run names its steps by. Without `needs_key`, encrypted steps have no metrics."""
     found = Scan()
     every: list[StoredStep] = []
 
@@ -115,7 +118,7 @@ def scan(folder: Path, template: str = DEFAULT_TEMPLATE) -> Scan:
         with contextlib.suppress(ValueError):  # `/` refuses a name that no step could have.
             child = folder / name
             try:
-                if (step := _classify(child, template, found)) is not None:
+                if (step := _classify(child, template, found, key, needs_key)) is not None:
                     every.append(step)
             except FileNotFoundError:  # It was pruned while we looked.
                 pass
@@ -152,7 +155,7 @@ def _is_lasting(error: OSError) -> bool:
     return error.errno in (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTCONN, errno.ESTALE)
 
 
-def _classify(child: Path, template: str, found: Scan) -> StoredStep | None:
+def _classify(child: Path, template: str, found: Scan, key: bytes | None, needs_key: bool) -> StoredStep | None:
     """Returns the step that the child is, or else notes in `found` what it is."""
     names, is_link = child.names(), child.is_link()
     is_unfinished = any(name.startswith(".statekeep-") for name in names)
@@ -167,25 +170,25 @@ def _classify(child: Path, template: str, found: Scan) -> StoredStep | None:
     if SET_ASIDE in names:
         found.set_aside.append(child)
         with contextlib.suppress(CheckpointError, IsADirectoryError):
-            summary = folders.read_manifest(child, _Summary)
+            summary = folders.read_manifest(child, _Summary, None, needs_key=False)
             if summary.run and WENT_BACK.encode() in (child / SET_ASIDE).read_bytes(4096):
                 found.given_up.append(StoredStep(child, summary.run, summary.save))
         return None
-    summary = folders.read_manifest(child, _Summary)
+    summary = folders.read_manifest(child, _Summary, key, needs_key=needs_key)
     if (record := summary.run) is None:
         found.others.append((child, names))
         return None
     with parsing(str(child)):
         if record.time is None:
             record.time = (child / folders.MANIFEST).modified()
-            record.nbytes = size_of(folders.read_manifest(child, _Arrays).arrays)
+            record.nbytes = size_of(folders.read_manifest(child, _Arrays, key).arrays)
         is_users = is_link or not _has_its_own_name(child.name, record, template)
-        return StoredStep(child, record, summary.save, is_users=is_users)
+        return StoredStep(child, record, summary.save, is_users=is_users, is_encrypted=ENCRYPTED in summary.features)
 
 
-def step_at(folder: Path) -> StoredStep | None:
+def step_at(folder: Path, key: bytes | None, *, needs_key: bool = True) -> StoredStep | None:
     """None if the folder is no step, or has been set aside."""
-    return _classify(folder, DEFAULT_TEMPLATE, Scan())
+    return _classify(folder, DEFAULT_TEMPLATE, Scan(), key, needs_key)
 
 
 def _has_its_own_name(name: str, record: StepRecord, template: str) -> bool:
@@ -226,8 +229,8 @@ def is_overtaken(step: StoredStep, by: list[StoredStep]) -> bool:
     return any(other.number < step.number and other.record.serial > step.record.serial for other in by)
 
 
-def latest(folder: Path) -> StoredStep | None:
-    found = scan(folder)
+def latest(folder: Path, key: bytes | None, *, needs_key: bool = True) -> StoredStep | None:
+    found = scan(folder, key, needs_key=needs_key)
     for place, error in found.damaged:
         raise CorruptCheckpointError(
             f"{error}\nSo the latest step of {folder} is unknown. Name a step's own folder, or remove {place.name}."
@@ -256,12 +259,12 @@ def set_aside(place: Path, reason: str) -> None:
     (place / SET_ASIDE).write_bytes(text.encode())
 
 
-def choose(folder: Path, which: int | str) -> StoredStep:
-    """The step with this number, or the "latest" or "best" one."""
+def choose(folder: Path, which: int | str, key: bytes | None) -> StoredStep:
+    """The step with this number, or the "latest" or "best" one. Only the last needs the key."""
     if which == "latest":
-        step = latest(folder)
+        step = latest(folder, key, needs_key=False)
     else:
-        found = scan(folder).steps
+        found = scan(folder, key, needs_key=which == "best").steps
         step = next(iter(ranked(found) if which == "best" else (s for s in found if s.number == which)), None)
         if step is None and found and which == "best":
             raise CheckpointError(f'{folder} has no step with a ranking metric, so none is "best".')
@@ -277,11 +280,11 @@ def warn_if_part_of_a_run(folder: Path) -> None:
     with contextlib.suppress(CheckpointError, OSError):
         names = folder.names()
         if folders.MANIFEST in names:
-            if folders.read_manifest(folder, _Summary).run is not None:
+            if folders.read_manifest(folder, _Summary, None, needs_key=False).run is not None:
                 warn(
                     f"{folder} is a step of a run, and after this save no run will resume from it. Use another folder."
                 )
-        elif not all(name.startswith(".statekeep-") for name in names) and scan(folder).steps:
+        elif not all(name.startswith(".statekeep-") for name in names) and scan(folder, None, needs_key=False).steps:
             warn(
                 f"{folder} holds a run's steps, which this save hides. Save to a folder of its own, and remove "
                 f"{folder / folders.MANIFEST} to use the run again."

@@ -30,7 +30,12 @@ def read_arrays(match: Match) -> None:
         match.snapshot.check()
         with gc_paused():
             match.undo.back_up()
-            transfer.fill(match.reads)
+            try:
+                transfer.fill(match.reads)
+            except CorruptCheckpointError:
+                if match.second_try is None:
+                    raise
+                transfer.fill(match.second_try)
     except CorruptCheckpointError as error:
         if match.copy:
             raise

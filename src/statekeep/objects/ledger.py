@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from statekeep.adapters import table as adapters
@@ -41,6 +41,8 @@ class Findings:
     mismatched: dict[str, str] = dataclasses.field(default_factory=dict)
     """With the reason for each."""
     cast: list[str] = dataclasses.field(default_factory=list)
+    replaced: list[tuple[Callable[[], Array], Sequence[LivePiece]]] = dataclasses.field(default_factory=list)
+    """For each of the target's arrays that a new one replaces: what gives its values, and the new one's memory."""
     overflows: Overflows = dataclasses.field(default_factory=Overflows)
     sharded: dict[str, tuple[Box, ...]] = dataclasses.field(default_factory=dict)
     """The arrays of which this process has only these boxes."""

@@ -34,6 +34,8 @@ class Match:
     meta_checks: list[tuple[str, Callable[[], list[str]]]]
     """For each model: its names' prefix, and what lists its arrays that have no memory behind them."""
     undo: Undo
+    second_try: list[tuple[Array, LivePiece]] | None = None
+    """Other reads with the same result, in case `reads` finds damage."""
 
 
 def match(

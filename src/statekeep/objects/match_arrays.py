@@ -90,6 +90,8 @@ class ArrayMatcher:
                         is_weight=is_weight,
                     )
                 ledger.plan_read(name, stored, target)
+                if target.replaces and getattr(value, "shape", None) == wanted.shape:
+                    ledger.findings.replaced.append((functools.partial(array_type.capture, value), target.pieces))
                 update = updates.finish_array(target)
         except DoesNotFit as reason:
             ledger.note_mismatch(name, str(reason))

@@ -52,7 +52,7 @@ class EnteredRun:
         self.signals = StopSignals(settings.signals)
         resources.enter_context(self.signals.catching())
         resources.enter_context(lost_ranks.watching(group, self.signals))
-        self.history = History(settings.folder, settings.name, settings.keep)
+        self.history = History(settings.folder, settings.key, settings.name, settings.keep)
         parts = Parts(state, settings.name_filter)
         values, weights = SmallValues(parts), Weights(parts, settings.name_filter, has_other_ranks=group.size > 1)
         self.checkpointer = checkpointer = StepCheckpointer(self.history, state, group, settings)

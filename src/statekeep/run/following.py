@@ -12,12 +12,12 @@ from statekeep.storage.base import Path
 _PAUSE, _REMOTE_PAUSE = 0.2, 2.0
 
 
-def follow(folder: Path, template: str, timeout: float | None) -> Iterator[Step]:
+def follow(folder: Path, key: bytes | None, template: str, timeout: float | None) -> Iterator[Step]:
     seen: set[int] = set()
     quiet_since = time.monotonic()
     while True:
         started = time.monotonic()
-        new = [step for step in steps.scan(folder, template).steps if step.number not in seen]
+        new = [step for step in steps.scan(folder, key, template).steps if step.number not in seen]
         scan_time = time.monotonic() - started
         for step in new:
             if (step.place / folders.MANIFEST).kind():  # It may have been pruned while the caller was busy.

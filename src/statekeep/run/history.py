@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from statekeep.errors import CheckpointError, CorruptCheckpointError, listing, printable, warn
+from statekeep.errors import CheckpointError, CorruptCheckpointError, FormatError, listing, printable, warn
 from statekeep.native import commit, steps
 from statekeep.native import folder as folders
-from statekeep.native.manifest import FolderManifest, StepRecord
+from statekeep.native.manifest import ENCRYPTED, FolderManifest, StepRecord
 from statekeep.native.steps import StoredStep
 from statekeep.run.earlier_work import signs_of_earlier_work
 from statekeep.run.retention import Keep, kept_by_comparison, to_prune
@@ -73,8 +73,8 @@ class NextSave(msgspec.Struct):
 
 
 class History:
-    def __init__(self, folder: Path, template: str, keep: Keep, lock: Lock | None = None) -> None:
-        self.folder, self._template, self._keep = folder, template, keep
+    def __init__(self, folder: Path, key: bytes | None, template: str, keep: Keep, lock: Lock | None = None) -> None:
+        self.folder, self.key, self._template, self._keep = folder, key, template, keep
         self.nan_at_start: list[str] | None = None
         self._lock = lock
         self._at_start = steps.Scan()
@@ -104,13 +104,23 @@ class History:
     # Resuming.
 
     def scan(self) -> steps.Scan:
-        found = self._at_start = steps.scan(self.folder, self._template)
+        found = self._at_start = steps.scan(self.folder, self.key, self._template)
+        for step in found.steps + found.duplicates:
+            self.check_encrypted(step)
         self._clean_up_unfinished()
         for place, error in found.unreadable:
             log.warning("statekeep: passing over %s: %s", printable(place), error.strerror)
         every = found.steps + found.duplicates + found.given_up
         self._serial = max((step.record.serial for step in every), default=0)
         return found
+
+    def check_encrypted(self, step: StoredStep) -> None:
+        """Anyone who can write to the folder could have put a plain step there."""
+        if self.key is not None and not step.is_encrypted:
+            raise FormatError(
+                f"{step.place} is not encrypted, and a run with a key resumes from no such step. If you trust it, go "
+                "on from it in a new folder, with start_from. Otherwise move it away."
+            )
 
     def candidates(self, resume: str | int | bool) -> Candidates:
         """After `scan`."""
@@ -196,7 +206,8 @@ class History:
         for other, reason in reasons.items():
             if not (place := self.folder / other).is_link():
                 self.check_lock()
-                steps.set_aside(place, reason)
+                may_name_entries = self.key is not None and not reason.startswith(steps.WENT_BACK)
+                steps.set_aside(place, "It is damaged." if may_name_entries else reason)
         return resumed.record
 
     def adopt(self, found: list[StoredStep], latest: StoredStep) -> None:
@@ -293,9 +304,12 @@ class History:
         return self._with_metrics(msgspec.structs.replace(record, **fields), metrics)
 
     def _change_record(self, step: StoredStep, metrics: dict[str, float], **fields: Any) -> None:
-        contents = folders.read_manifest(step.place, FolderManifest)
+        contents = folders.read_manifest(step.place, FolderManifest, self.key)
+        self.check_encrypted(
+            StoredStep(step.place, step.record, step.save, is_encrypted=ENCRYPTED in contents.features)
+        )
         record = contents.run = self.changed(step.record, metrics, **fields)
-        manifest = folders.encode(contents, step.place)
+        manifest = folders.encode(contents, step.place, self.key)
         (step.place / folders.MANIFEST).compare_and_swap(lambda _: manifest, guard=self.check_lock)
         self.note_saved(StoredStep(step.place, record, step.save))
 

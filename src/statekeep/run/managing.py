@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from statekeep.api.inspect import verify
-from statekeep.errors import CheckpointError, CorruptCheckpointError, ReplacedError, missing_file
+from statekeep.errors import CheckpointError, CorruptCheckpointError, FormatError, ReplacedError, missing_file, warn
 from statekeep.formats.opening import open_snapshot
 from statekeep.native import copying, steps
 from statekeep.native import folder as folders
@@ -18,10 +18,14 @@ from statekeep.snapshot.nan import names_with_nan
 from statekeep.storage.base import Lock, Path
 
 
+def _scan_as_shown(folder: Path) -> steps.Scan:
+    return steps.scan(folder, None, needs_key=False)
+
+
 def is_run(folder: Path) -> bool:
     if folder.kind() != "folder" or folders.is_checkpoint(folder, folder.names()):
         return False
-    found = steps.scan(folder)
+    found = _scan_as_shown(folder)
     return not found.is_empty or bool(found.without_manifest)
 
 
@@ -30,22 +34,24 @@ class Pruned(NamedTuple):
     kept: list[StoredStep]
 
 
-def prune(folder: Path, make_keep: Callable[[list[StoredStep]], Keep], template: str, *, dry_run: bool) -> Pruned:
+def prune(
+    folder: Path, key: bytes | None, make_keep: Callable[[list[StoredStep]], Keep], template: str, *, dry_run: bool
+) -> Pruned:
     """`make_keep` is given the steps, since they record the metric to rank by."""
     if folder.kind() != "folder":
         raise CheckpointError(f"{folder} is no run's folder.")
     with _locked(folder) as lock:
-        if not (found := steps.scan(folder, template).steps):
+        if not (found := steps.scan(folder, key, template).steps):
             raise CheckpointError(f"{folder} holds no steps to prune.")
-        history = History(folder, template, make_keep(found), lock)
+        history = History(folder, key, template, make_keep(found), lock)
         latest = next((step for step in reversed(found) if not step.is_users), found[-1])
         history.adopt(found, latest)
         if history.to_prune():
-            _search_for_nan([step for step in found if not step.is_users])
+            _search_for_nan([step for step in found if not step.is_users], key)
         removed = history.to_prune()
         if removed and not dry_run:
             try:
-                verify(latest.place.for_users())  # A run too prunes only once a step has loaded.
+                verify(latest.place.for_users(), decryption_key=key)  # A run too prunes only once a step has loaded.
             except CorruptCheckpointError as error:
                 raise CorruptCheckpointError(
                     f"{error}\nNothing was pruned, since the latest step is damaged."
@@ -56,12 +62,12 @@ def prune(folder: Path, make_keep: Callable[[list[StoredStep]], Keep], template:
         return Pruned(removed, [step for step in found if step not in removed])
 
 
-def _search_for_nan(found: list[StoredStep]) -> None:
+def _search_for_nan(found: list[StoredStep], key: bytes | None) -> None:
     """Mark, in memory, the steps that were never searched, back to the newest without NaN."""
 
     @functools.cache
     def with_nan(step: StoredStep) -> set[str]:
-        with open_snapshot(step.place, verify=False) as stored:
+        with open_snapshot(step.place, verify=False, key=key) as stored:
             arrays = trees.arrays(steps.without_run(stored).tree)
             return set(names_with_nan({name: array for array, name in arrays.items()}))
 
@@ -96,23 +102,39 @@ class Copied(NamedTuple):
     damage: CorruptCheckpointError | None = None
 
 
-def copy(source: Path, dest: Path, which: int | str | None) -> Iterator[Copied]:
-    """A run goes into a run, as does the step of it that `which` chooses. Any other checkpoint becomes `dest`."""
+def copy(source: Path, dest: Path, which: int | str | None, key: bytes | None) -> Iterator[Copied]:
+    """A run goes into a run, as does the step of it that `which` chooses. Any other checkpoint becomes `dest`.
+
+    Only choosing the best step needs the key.
+    """
     dest.check_writable()
     if which is not None:
-        yield from _copy_steps([steps.choose(source, which)], dest)
+        yield from _copy_steps([steps.choose(source, which, key)], dest)
     elif is_run(source):
-        found = steps.scan(source)
+        found = _scan_as_shown(source)
         yield from (Copied(None, place, dest / place.name, damage=error) for place, error in found.damaged)
         for place in found.without_manifest:
             yield Copied(None, place, dest / place.name, damage=missing_file(str(place), folders.MANIFEST))
         yield from _copy_steps(found.steps, dest, whole_run=found)
-    elif source.kind() == "folder" and is_run(dest) and (step := steps.step_at(source)) is not None:
+    elif (
+        source.kind() == "folder"
+        and is_run(dest)
+        and (step := steps.step_at(source, None, needs_key=False)) is not None
+    ):
         yield from _copy_steps([step], dest)
     else:
         sent = copying.copy_folder(source, dest) if source.kind() == "folder" else copying.copy_file(source, dest)
-        step = steps.step_at(source) if source.kind() == "folder" else None
+        _warn_if_base_is_missing(dest, key)
+        step = steps.step_at(source, None, needs_key=False) if source.kind() == "folder" else None
         yield Copied(step.number if step else None, source, dest, sent or 0, was_there=sent is None)
+
+
+def _warn_if_base_is_missing(copy: Path, key: bytes | None) -> None:
+    with contextlib.suppress(FormatError), open_snapshot(copy, key=key) as stored:
+        try:
+            stored.check()
+        except CorruptCheckpointError as error:
+            warn(f"{error} Its bases are not copied with it; convert makes a whole checkpoint of it.")
 
 
 def _copy_steps(chosen: list[StoredStep], dest: Path, whole_run: steps.Scan | None = None) -> Iterator[Copied]:
@@ -132,7 +154,7 @@ def _copy_steps(chosen: list[StoredStep], dest: Path, whole_run: steps.Scan | No
             else:
                 yield Copied(step.number, step.place, target, sent or 0, was_there=sent is None)
         if whole_run is not None and chosen:
-            for step in _given_up_since(whole_run, steps.scan(dest).steps):
+            for step in _given_up_since(whole_run, _scan_as_shown(dest).steps):
                 lock.check()
                 steps.set_aside(step.place, f"{steps.WENT_BACK} {chosen[-1].number} or an earlier one.")
                 yield Copied(step.number, step.place, step.place, was_set_aside=True)
@@ -151,6 +173,6 @@ def _given_up_since(source: steps.Scan, copies: list[StoredStep]) -> list[Stored
 
 
 def _check_same_run(chosen: list[StoredStep], dest: Path) -> None:
-    ours, theirs = ({step.record.run_id for step in each} - {None} for each in (chosen, steps.scan(dest).steps))
+    ours, theirs = ({step.record.run_id for step in each} - {None} for each in (chosen, _scan_as_shown(dest).steps))
     if ours and theirs and ours.isdisjoint(theirs):
         raise CheckpointError(f"{dest} holds the steps of another run, so nothing was copied. Copy to a new folder.")

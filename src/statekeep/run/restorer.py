@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import glob
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple, TypeVar
 
 from statekeep.api.reading import read_with, restore_together
 from statekeep.distributed.group import Group
 from statekeep.distributed.shares import Shares
-from statekeep.errors import MismatchError, UnsupportedValueError, listing, printable, warn
+from statekeep.errors import FormatError, MismatchError, UnsupportedValueError, listing, printable, warn
 from statekeep.native.steps import LATER_KEY, RUN_KEY, StoredStep, without_run
 from statekeep.objects import apply, growth, hints
 from statekeep.objects.build import Builder
@@ -32,6 +32,8 @@ from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import Branch, Node, Snapshot, key_name, prefix_of
 
 LEAVE_ALONE: Node = object()
+
+T = TypeVar("T")
 
 
 class _Fit(NamedTuple):
@@ -115,7 +117,15 @@ class Restorer:
                 metadata.log_differences(stored.metadata, self._settings.metadata)
             return dataclasses.replace(resumed, cast=report.cast)
 
-        return read_with(step.place, group, read)
+        return self._read(step, read)
+
+    def _read(self, step: StoredStep, use: Callable[[Snapshot], T]) -> T:
+        def checked(stored: Snapshot) -> T:
+            if step.is_encrypted and not stored.is_encrypted:
+                raise FormatError(f"{step.place} has been replaced by a step that is not encrypted. Move it away.")
+            return use(stored)
+
+        return read_with(step.place, self._group, checked, key=self._settings.key)
 
     def _fit_record_to_another_layout(self, resumed: Resumed, stored: Snapshot) -> None:
         record = resumed.rank_record
@@ -265,7 +275,7 @@ class Restorer:
         def read(stored: Snapshot) -> None:
             restore_together(self._group, functools.partial(match_again, self._shares(stored)))
 
-        read_with(resumed.step.place, self._group, read)
+        self._read(resumed.step, read)
         self._check_gradients(resumed)
 
     def _keys_of_all_ranks(self, keys: Collection[str]) -> list[str]:

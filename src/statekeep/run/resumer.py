@@ -91,7 +91,7 @@ class Resumer:
     def _try(self, place: Path, record: StepRecord, *, is_last_try: bool = True) -> Resumed | None:
         history, group = self._history, self._group
         try:
-            resumed = self._restorer.restore(StoredStep(place, record, ""))
+            resumed = self._restorer.restore(StoredStep(place, record, "", is_encrypted=history.key is not None))
         except CorruptCheckpointError as error:
             if is_last_try:
                 self._failures[place.name] = str(error)
@@ -133,7 +133,9 @@ class Resumer:
             return sorted({name for names in exchange.gather(own, list[str]) or () for name in names})
 
     def _fork(self, source: Path) -> Resumed:
-        child, record = self._group.on_leader("find start_from", lambda: _step_to_fork(source), tuple[str, StepRecord])
+        child, record = self._group.on_leader(
+            "find start_from", lambda: _step_to_fork(source, self._history.key), tuple[str, StepRecord]
+        )
         record.goes_on, record.finished = record.goes_on or record.finished, False
         resumed = self._restorer.restore(StoredStep(source / child if child else source, record, ""))
         if record.nan_at_start is not None:
@@ -143,16 +145,16 @@ class Resumer:
         return resumed
 
 
-def _step_to_fork(source: Path) -> tuple[str, StepRecord]:
+def _step_to_fork(source: Path, key: bytes | None) -> tuple[str, StepRecord]:
     """The name of the step's folder in `source`, which is empty if `source` is the step, and its record."""
     if source.kind() is None:
         raise FileNotFoundError(errno.ENOENT, "start_from names nothing", str(source))
     if source.kind() == "folder":
-        if (step := steps.step_at(source)) is not None:
+        if (step := steps.step_at(source, key)) is not None:
             if source.expected_step not in (None, step.number):
                 raise FileNotFoundError(errno.ENOENT, f"Step {source.expected_step} has been pruned", str(source))
             return "", step.record
-        if (step := steps.latest(source)) is not None:
+        if (step := steps.latest(source, key)) is not None:
             return step.place.name, step.record
     raise CheckpointError(
         f"start_from must be a step of a run, or a run's folder, and {source} is neither. To start from the weights "

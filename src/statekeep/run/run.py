@@ -66,11 +66,13 @@ class Run:
         time_limit: This long after entering, act as `stop` does.
         local: A folder on a fast disk of each machine. Steps are committed there, and copied to `folder` while training
             goes on. `{rank}` in it gives each rank its own.
+        encryption_key: 32 random bytes, under which the steps are encrypted and read.
 
     Raises:
         ValueError: An argument is not valid.
         CheckpointError: On entering, if another job is using the folder, or `resume` names no step.
         CorruptCheckpointError: On entering, if the folder has steps and none of them loads.
+        FormatError: On entering, if the steps have another key or none, or one when the run has none.
         MismatchError: On entering, if the step does not fit `state`.
         UnsupportedValueError: On entering, if `state` holds something that cannot be saved.
 
@@ -110,6 +112,7 @@ class Run:
         metadata: Mapping[str, Any] | None = None,
         time_limit: timedelta | None = None,
         local: str | os.PathLike[str] | None = None,
+        encryption_key: bytes | str | None = None,
     ) -> None:
         check_interval(every)
         check_time_limit(time_limit)
@@ -131,6 +134,7 @@ class Run:
             signals=tuple(signals),
             name_filter=NameFilter(exclude=exclude),
             compression=compression,
+            key=options.encryption_key(encryption_key),
             link_unchanged=link_unchanged,
             group=group,
             writers=writers,
@@ -373,12 +377,14 @@ class Run:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds is not None and not seconds >= 0:
             raise ValueError(f"timeout must be a number of seconds from 0 up, not {timeout!r}.")
-        return following.follow(self._observer.folder_to_read(self._settings.folder), self._settings.name, seconds)
+        folder = self._observer.folder_to_read(self._settings.folder)
+        return following.follow(folder, self._settings.key, self._settings.name, seconds)
 
     def _stored_steps(self) -> list[StoredStep]:
         if self._last_entered is not None:
             self._last_entered.checkpointer.wait_for_all_without_raising()
-        return stored_steps.scan(self._observer.folder_to_read(self._settings.folder), self._settings.name).steps
+        folder = self._observer.folder_to_read(self._settings.folder)
+        return stored_steps.scan(folder, self._settings.key, self._settings.name).steps
 
     @property
     def checkpoints(self) -> list[Step]:

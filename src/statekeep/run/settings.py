@@ -29,6 +29,7 @@ class Settings:
     background: bool = True
     name_filter: NameFilter = dataclasses.field(default_factory=NameFilter)
     compression: bool = False
+    key: bytes | None = dataclasses.field(default=None, repr=False)
     link_unchanged: bool = False
     group: object = None
     writers: Iterable[int] | None = None

@@ -167,7 +167,7 @@ class StepCheckpointer(Checkpointer):
 
         job = JointSave(
             copy.copy(group),  # After Ctrl-C the write outlives the run, which closes its own.
-            Destination(place, compression=self._compression),
+            Destination(place, compression=self._compression, key=self._settings.key),
             self._writers,
             target.record,
             link_from,

@@ -109,9 +109,7 @@ class Array:
         parts = []
         for piece in self.pieces:
             if (box := piece.box or Box.whole(self.shape)).size:
-                alone = copy.copy(piece)
-                alone.box = None
-                parts.append(Array(self.dtype, box.shape, (alone,), self.kind))
+                parts.append(Array(self.dtype, box.shape, (placed(piece, None),), self.kind))
         return parts
 
     def read_into(self, offset: int, out: memoryview) -> None:
@@ -121,13 +119,13 @@ class Array:
         if self.pieces[0].box is None:
             self.pieces[0].read_into(offset, out)
         else:
-            read_by_boxes(Box.whole(self.shape), self.dtype, offset, out, self._gather)
+            read_by_boxes(Box.whole(self.shape), self.dtype, offset, out, self.gather)
 
     def pieces_in(self, wanted: Box | None) -> Sequence[Piece]:
         """The pieces that may hold a part of a box."""
         return self.pieces.near(wanted) if wanted and isinstance(self.pieces, ManyPieces) else self.pieces
 
-    def _gather(self, wanted: Box, out: NDArray) -> None:
+    def gather(self, wanted: Box, out: NDArray) -> None:
         for piece in self.pieces_in(wanted):
             box = piece.box or Box.whole(self.shape)
             if (shared := box.overlap(wanted)) is not None:
@@ -162,6 +160,13 @@ class Array:
         for offset in range(0, self.nbytes, BLOCK):
             self.read_into(offset, out[offset : offset + BLOCK])
         return values
+
+    def part(self, box: Box) -> "Array":
+        """A box of it as an array of its own. Only that box needs to be among its pieces."""
+        for piece in self.pieces_in(box):
+            if (piece.box or Box.whole(self.shape)) == box:
+                return Array(self.dtype, box.shape, (placed(piece, None),), self.kind)
+        return Array(self.dtype, box.shape, (_Part(self, box),), self.kind)
 
     def cast(self, dtype: DType) -> "Array":
         """The same values in another dtype, converted as they are read."""
@@ -244,6 +249,31 @@ class NumpyPiece(LivePiece):
 
     def view(self) -> NDArray:
         return self._values
+
+
+def placed(piece: Piece, box: Box | None) -> Piece:
+    """The same bytes as another box."""
+    moved = copy.copy(piece)
+    moved.box = box
+    return moved
+
+
+class _Part(Piece):
+    __slots__ = ("_source", "_wanted")
+
+    def __init__(self, source: Array, wanted: Box) -> None:
+        self.box, self._source, self._wanted = None, source, wanted
+
+    @property
+    def read_queue(self) -> object:
+        return self._source.pieces[0].read_queue
+
+    def check(self) -> None:
+        for piece in self._source.pieces_in(self._wanted):
+            piece.check()
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        read_by_boxes(self._wanted, self._source.dtype, offset, out, self._source.gather)
 
 
 class _Cast(Piece):

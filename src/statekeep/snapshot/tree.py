@@ -64,6 +64,9 @@ class Snapshot:
     source: str = ""
     """Where it was read from, for messages."""
     checksummed: bool = False
+    is_encrypted: bool = False
+    bases: list[str] = dataclasses.field(default_factory=list)
+    """If it is a patch: the names of the checkpoints beside it that it rests on, nearest first."""
     identity: str = ""
     """Differs between any two saves of different states, where the format can tell."""
     step: int | None = None
@@ -76,7 +79,7 @@ class Snapshot:
     describe: Callable[[str], Described] | None = None
     """For a state that several ranks are about to save: what the entry of this name is to the program."""
     check: Callable[[], None] = lambda: None
-    """Tests a checksum that covers the whole file, for a format that has no finer ones."""
+    """Tests a checksum that covers the whole file, for a format that has no finer ones. A patch finds its bases."""
     siblings: "list[Callable[[], Snapshot]]" = dataclasses.field(default_factory=list)
     """Each opens a file that was saved with it and is no part of its tree. `verify` reads those too."""
     unread: Callable[[], list[tuple[str, str]]] = list

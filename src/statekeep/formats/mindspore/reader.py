@@ -66,7 +66,7 @@ def read(source: Source) -> Snapshot:
         reader = encryption.Decrypted(source.reader, source.key)
         if not starts_with_record(reader):
             raise encryption.wrong_key(source.name)
-        snapshot.checksummed = reader.authenticated
+        snapshot.checksummed, snapshot.is_encrypted = reader.authenticated, True
     scanner, offset, previous = Scanner(reader), 0, None
     tensors: dict[str, _Tensor] = {}
     while offset < reader.size:

@@ -21,9 +21,9 @@ from statekeep.formats.common.pieces import Window
 from statekeep.formats.orbax.stores import Store
 from statekeep.snapshot import dtypes
 from statekeep.snapshot import tree as trees
-from statekeep.snapshot.arrays import Array, NumpyPiece, Piece, block_ranges, check_shape, read_by_boxes, read_overlap
+from statekeep.snapshot.arrays import Array, NumpyPiece, Piece, check_shape
 from statekeep.snapshot.boxes import Box, Shape
-from statekeep.snapshot.dtypes import DType, NDArray
+from statekeep.snapshot.dtypes import DType
 from statekeep.storage.files import Reader
 
 _MOST_ZSTD = 1 << 15
@@ -62,8 +62,9 @@ def read(store: Store, name: str, *, kind: str, omitted: list[str] | None) -> Ar
             pieces.append(NumpyPiece(np.broadcast_to(np.zeros((), layout.dtype), box.shape), box))
             omitted.append(name)
         else:
-            piece: Piece = _Chunk(find, math.prod(layout.chunk) * layout.dtype.itemsize, layout.is_zstd, where)
-            pieces.append(piece if box.shape == layout.chunk else _Cropped(piece, layout, box.shape))
+            chunk = _Chunk(find, math.prod(layout.chunk) * layout.dtype.itemsize, layout.is_zstd, where)
+            # One that reaches past the array's edge is stored whole.
+            pieces += Array(layout.dtype, layout.chunk, (chunk,)).part(Box.whole(box.shape)).pieces
             pieces[-1].box = box
     if len(pieces) == 1:
         pieces[0].box = None
@@ -171,7 +172,7 @@ class _Chunk(Piece):
 
     def _found(self) -> Reader:
         if (file := self._find()) is None:
-            raise ValueError(f"a chunk is missing{f' at {list(self.box.start)}' if self.box else ''}")
+            raise ValueError("a chunk is missing")
         if self._size > file.size * _MOST_ZSTD if self._is_zstd else self._size != file.size:
             raise ValueError(f"a chunk of {self._size:,} bytes is stored in {file.size:,}")
         return file
@@ -199,29 +200,3 @@ class _Chunk(Piece):
             except zstandard.ZstdError as error:
                 raise damaged(self._where, f"a chunk does not decode ({error})") from None
             self._stream = None if is_last else stream
-
-
-class _Cropped(Piece):
-    """A chunk that reaches past the array's edge is stored whole."""
-
-    __slots__ = ("_chunk", "_layout", "_shape")
-
-    def __init__(self, chunk: Piece, layout: _Layout, shape: Shape) -> None:
-        self.box, self._chunk, self._layout, self._shape = None, chunk, layout, shape
-
-    @property
-    def read_queue(self) -> object:
-        return self._chunk
-
-    def check(self) -> None:
-        self._chunk.check()
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        whole, dtype = Box.whole(self._layout.chunk), self._layout.dtype
-
-        def gather(wanted: Box, values: NDArray) -> None:
-            for low, high in block_ranges(*wanted.range_in(whole), dtype):
-                for part, found in read_overlap(self._chunk, whole, dtype, low, high, wanted):
-                    values[part.index_in(wanted)] = found
-
-        read_by_boxes(Box.whole(self._shape), dtype, offset, out, gather)

@@ -100,7 +100,7 @@ def _is_pytorchs_file(path: str) -> bool:
 def _remove_folder(folder: Path) -> None:
     if folders.is_checkpoint(folder, folder.names()):
         with Transaction(folder) as transaction:
-            transaction.remove(folders.read_manifest(folder, folders.SaveId).save)
+            transaction.remove(folders.read_manifest(folder, folders.SaveId, None, needs_key=False).save)
     elif private.is_lightnings_folder(str(folder)):
         shutil.rmtree(str(folder))
 

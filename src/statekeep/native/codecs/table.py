@@ -2,9 +2,10 @@
 
 from statekeep.native.codecs import planes
 from statekeep.native.codecs.base import Codec
+from statekeep.native.codecs.delta import Delta
 from statekeep.snapshot.arrays import Array
 
-CODECS: dict[str, type[Codec]] = {planes.Planes.name: planes.Planes}
+CODECS: dict[str, type[Codec]] = {planes.Planes.name: planes.Planes, Delta.name: Delta}
 
 _COMPRESS_FROM = 1024
 
@@ -14,6 +15,10 @@ def for_writing(array: Array, *, compress: bool) -> Codec | None:
     if not compress or array.nbytes < _COMPRESS_FROM:
         return None
     return planes.Planes(planes.width_for(array.dtype))
+
+
+def for_patching(array: Array) -> Codec:
+    return Delta(planes.width_for(array.dtype))
 
 
 def for_reading(name: str, width: int) -> Codec | None:

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from statekeep.errors import CheckpointError
+from statekeep.errors import CorruptCheckpointError
 from statekeep.native import folder as folders
 from statekeep.native.folder_writer import writer_of
-from statekeep.native.manifest import FileRecord, FolderManifest, StepRecord
+from statekeep.native.manifest import ENCRYPTED, FileRecord, FolderManifest, StepRecord
 from statekeep.native.steps import Scan, StoredStep
 from statekeep.run.history import History
 from statekeep.run.retention import Keep, best_and_milestones, never_skipped
@@ -40,39 +40,43 @@ class LocalStep:
     def is_drained(self) -> bool:
         return self.drained_serial >= self.stored.record.serial
 
-    def manifest_with(self, record: StepRecord) -> bytes:
-        contents = folders.decode(self.manifest, FolderManifest, self.name)
-        return folders.encode(msgspec.structs.replace(contents, run=record), self.name)
+    def manifest_with(self, record: StepRecord, key: bytes | None) -> bytes:
+        contents = folders.decode(self.manifest, FolderManifest, self.name, key)
+        return folders.encode(msgspec.structs.replace(contents, run=record), self.name, key)
 
 
 class _Summary(msgspec.Struct):
     save: str
     files: list[FileRecord]
     run: StepRecord
+    features: list[str] = []
 
 
-def just_saved(place: Path) -> LocalStep:
+def just_saved(place: Path, key: bytes | None) -> LocalStep:
     """Each rank drains the files that it wrote."""
     manifest = (place / folders.MANIFEST).read_bytes()
-    summary, senders = folders.decode(manifest, _Summary, str(place)), dict[int, list[FileRecord]]()
+    summary, senders = folders.decode(manifest, _Summary, str(place), key), dict[int, list[FileRecord]]()
     for file in summary.files:
         senders.setdefault(writer_of(file.name), []).append(file)
     return LocalStep(StoredStep(place, summary.run, summary.save), manifest, senders)
 
 
-def whole_steps(local: Path, claim: Claim, surveys: Mapping[int, Mapping[str, Found]], scan: Scan) -> list[LocalStep]:
+def whole_steps(
+    local: Path, claim: Claim, surveys: Mapping[int, Mapping[str, Found]], scan: Scan, key: bytes | None
+) -> list[LocalStep]:
     """Those that the claim covers, and whose every file some machine has. `surveys` is by the keepers' ranks."""
     in_folder = {step.save: step for step in scan.steps + scan.duplicates if not step.is_users}
     set_aside = " ".join(name for place in scan.set_aside for name in place.names())
     whole = []
     for name in filter(claim.covers, sorted({name for survey in surveys.values() for name in survey})):
         found = {rank: survey[name] for rank, survey in surveys.items() if name in survey}
-        if (newest := _newest_manifest(name, list(found.values()))) is None:
+        if (newest := _newest_manifest(str(local / name), list(found.values()), key)) is None:
             continue
         manifest, summary = newest
         holders = {file: rank for rank, each in found.items() for file in each.files}
         if all(file.name in holders for file in summary.files) and summary.save not in set_aside:
-            step = LocalStep(StoredStep(local / name, summary.run, summary.save), manifest, {})
+            stored = StoredStep(local / name, summary.run, summary.save, is_encrypted=ENCRYPTED in summary.features)
+            step = LocalStep(stored, manifest, {})
             for file in summary.files:
                 step.senders.setdefault(holders[file.name], []).append(file)
             step.is_on_every_machine = len(surveys) == 1
@@ -84,11 +88,11 @@ def whole_steps(local: Path, claim: Claim, surveys: Mapping[int, Mapping[str, Fo
     return sorted(whole, key=lambda step: step.stored.record.serial)
 
 
-def _newest_manifest(name: str, found: Sequence[Found]) -> tuple[bytes, _Summary] | None:
+def _newest_manifest(name: str, found: Sequence[Found], key: bytes | None) -> tuple[bytes, _Summary] | None:
     sound = []
     for manifest in {each.manifest for each in found if each.manifest}:
-        with contextlib.suppress(CheckpointError):
-            sound.append((manifest, folders.decode(manifest, _Summary, name)))
+        with contextlib.suppress(CorruptCheckpointError):
+            sound.append((manifest, folders.decode(manifest, _Summary, name, key)))
     return max(sound, key=lambda pair: pair[1].run.serial, default=None)
 
 
@@ -150,7 +154,7 @@ class Backlog:
             self._steps, self._to_remove = [step for step in self._steps if step.stored in self._history.undrained], []
 
     def change(self, step: LocalStep, record: StepRecord) -> None:
-        manifest = step.manifest_with(record)
+        manifest = step.manifest_with(record, self._history.key)
         (step.stored.place / folders.MANIFEST).write_bytes(manifest)
         with self._lock:
             step.stored, step.manifest = StoredStep(step.stored.place, record, step.stored.save), manifest

@@ -8,6 +8,7 @@ from typing import Annotated
 import msgspec
 import xxhash
 
+from statekeep.native.encryption import Cipher, Encrypted
 from statekeep.native.manifest import StepRecord
 from statekeep.run.retention import Keep
 from statekeep.storage.base import Path
@@ -45,12 +46,24 @@ class Claim(msgspec.Struct):
         return f"statekeep-{key}"
 
 
-def read(folder: Path) -> Claim:
+class _Hidden(msgspec.Struct):
+    """A claim names the run's metric."""
+
+    encrypted: Encrypted | None = None
+
+
+def read(folder: Path, key: bytes | None) -> Claim:
     """A new one, which covers nothing, if the folder has none that can be read."""
-    with contextlib.suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
-        return msgspec.json.decode((folder / FILE).read_bytes(), type=Claim)
+    with contextlib.suppress(FileNotFoundError, ValueError, msgspec.DecodeError):
+        data: bytes | bytearray = (folder / FILE).read_bytes()
+        if (encrypted := msgspec.json.decode(data, type=_Hidden).encrypted) is not None:
+            data = Cipher.to_read(encrypted, key, "tier", str(folder / FILE)).decrypt_manifest(encrypted)
+        return msgspec.json.decode(data, type=Claim)
     return Claim(os.urandom(8).hex(), os.urandom(4).hex())
 
 
-def write(folder: Path, claim: Claim) -> None:
-    (folder / FILE).write_bytes(msgspec.json.encode(claim))
+def write(folder: Path, claim: Claim, key: bytes | None) -> None:
+    data = msgspec.json.encode(claim)
+    if key is not None:
+        data = msgspec.json.encode(_Hidden(Cipher(key, "tier").encrypt_manifest(data)))
+    (folder / FILE).write_bytes(data)

@@ -79,7 +79,7 @@ class Drain:
         self._lock = threading.RLock()
         self._requests, self._is_running = 0, False
         self._last_sent: dict[str, Path] = {}
-        """By their checksums, this rank's files of the step that was drained last."""
+        """By their identities, this rank's files of the step that was drained last."""
         self._loss: str | None = None
         self.error: Exception | None = None
         self._meter = meter
@@ -170,22 +170,22 @@ class Drain:
         dest = StoredStep(history.folder / name, msgspec.structs.replace(stored.record, folder=name), stored.save)
         transaction = resources.enter_context(commit.Transaction(dest.place, stored.save))
         transaction.begin(overwrite=True)
-        return _Chosen(step, dest, step.manifest_with(dest.record), transaction)
+        return _Chosen(step, dest, step.manifest_with(dest.record, history.key), transaction)
 
     def _send(self, order: _Order) -> str | None:
         """Returns what is wrong, if a local file is missing or damaged."""
         source, dest = self._machine.path / order.source, self._history.folder / order.dest
         for file in order.files:
-            same, path = self._last_sent.get(file.checksum), dest / file.name
+            same, path = self._last_sent.get(file.identity), dest / file.name
             try:
                 with progress.storing():
-                    if not copying.holds(path, file.checksum) and not (same and path.link_to(same)):
+                    if not copying.holds(path, file.identity) and not (same and path.link_to(same)):
                         copying.copy_data_file(source, dest, file, order.save)
             except CorruptCheckpointError as error:
                 return str(error).partition(" Copy it again")[0]
             except ReplacedError:
                 return f"{source / file.name} is missing."
-        self._last_sent = {file.checksum: dest / file.name for file in order.files if self._links}
+        self._last_sent = {file.identity: dest / file.name for file in order.files if self._links}
         return None
 
     def _finish(

@@ -47,7 +47,7 @@ class LocalTier:
         assert settings.local is not None
         group.check_background_saves("Leave local out")
         self._history, self._group, self._links = history, group, settings.link_unchanged
-        self._claim = group.on_leader(_PURPOSE, lambda: claims.read(history.folder), claims.Claim)
+        self._claim = group.on_leader(_PURPOSE, lambda: claims.read(history.folder, history.key), claims.Claim)
         name = group.on_leader(_PURPOSE, lambda: self._claim.local_folder(history.folder), str)
         self._machine = MachineFolder(LocalPath(settings.local.replace("{rank}", str(group.rank))) / name, group)
         self.folder = self._machine.path
@@ -72,7 +72,9 @@ class LocalTier:
     def _take_over(self, resume: str | int | bool) -> Undrained | None:
         scan, backlog = self._history.scan(), self._backlog
         backlog.in_folder = list(scan.steps)
-        whole = backlogs.whole_steps(self.folder, self._claim, self._surveys, scan)
+        whole = backlogs.whole_steps(self.folder, self._claim, self._surveys, scan, self._history.key)
+        for each in whole:
+            self._history.check_encrypted(each.stored)
         self._log_later_steps_than([*scan.steps, *(step.stored for step in whole)])
         backlog.inherit(whole, self._claim.keeps, skips_none=resume != "latest")
         if resume is False and self._history.undrained:
@@ -128,7 +130,7 @@ class LocalTier:
             earlier_keeps = self._claim.keeps if backlog.names else []
             self._claim = self._claim.next_launch(inherited, [*earlier_keeps, self._keep])
             history.check_lock()
-            claims.write(history.folder, self._claim)
+            claims.write(history.folder, self._claim, history.key)
             return sorted({name for name, _ in found}.difference(backlog.names, copies))
 
         self._machine.remove(self._group.on_leader(_PURPOSE, claim, list[str]))
@@ -156,7 +158,7 @@ class LocalTier:
             answers = None
             if (keepers := exchange.gather(self._machine.is_keeper, bool)) is not None:
                 self._history.note_committed(step.record)
-                self._backlog.add(saved := backlogs.just_saved(step.place))
+                self._backlog.add(saved := backlogs.just_saved(step.place, self._history.key))
                 names, self._read_by_replay = [*self._read_by_replay, *self._backlog.take_names_to_remove()], []
                 # Only to link the next step's files does another machine need the manifest.
                 manifests = [saved.manifest if self._links and rank else None for rank in range(len(keepers))]

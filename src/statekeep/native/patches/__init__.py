@@ -1,0 +1,1 @@
+"""Patches: checkpoints that store only how they differ from another."""
