@@ -12,14 +12,16 @@ from support import ROOT, module, python
 
 SIGNATURES = {
     "save": "state, dest, *, format=None, overwrite=True, read_only=False, include=None, exclude=None, "
-    "compression=False, metadata=None, shard_size=None, background=False, group=None, writers=None, timeout=None",
+    "compression=False, metadata=None, shard_size=None, background=False, group=None, writers=None, timeout=None, "
+    "dtype=None, base=None, encryption_key=None",
     "load": "source, *, into=None, like=None, device=None, root=None, include=None, exclude=None, verify=True, "
     "decryption_key=None, group=None",
     "restore": "target, source, *, strict=True, root=None, include=None, exclude=None, rename=None, verify=True, "
     "decryption_key=None, group=None",
     "open": "source, *, decryption_key=None",
     "convert": "source, dest, *, format=None, root=None, include=None, exclude=None, rename=None, dtype=None, "
-    "compression=False, shard_size=None, overwrite=False, decryption_key=None, group=None",
+    "compression=False, shard_size=None, overwrite=False, decryption_key=None, group=None, base=None, "
+    "encryption_key=None",
     "verify": "source, *, decryption_key=None",
     "diff": "a, b, *, rtol=0, atol=0, decryption_key=None",
     "average": "sources, dest, *, weights=None, root=None, overwrite=False, decryption_key=None",
@@ -32,7 +34,7 @@ SIGNATURES = {
     "Run": "folder, state=None, *, every=None, keep=None, resume='latest', name='step_{step:08d}', background=True, "
     "signals=(<Signals.SIGTERM: 15>,), exclude=None, compression=False, link_unchanged=False, group=None, "
     "writers=None, timeout=None, on_nan='warn', on_save=None, strict=True, rename=None, start_from=None, "
-    "metadata=None, time_limit=None, local=None",
+    "metadata=None, time_limit=None, local=None, encryption_key=None",
     "Run.follow": "self, timeout=None",
     "Run.epochs": "self, n",
     "Run.batches": "self, loader, until=None",
@@ -113,10 +115,10 @@ def test_the_commands_flags():
         "verify": "source --json --key-file --step",
         "diff": "a b --rtol --atol --json --key-file --root --include --exclude --rename",
         "convert": "source dest --format --root --include --exclude --rename --dtype --compression --shard-size "
-        "--overwrite --json --key-file --step",
+        "--overwrite --json --key-file --step --base --encrypt",
         "average": "sources dest --weights --root --overwrite --json --key-file",
-        "prune": "run --last --best --every --dry-run --metric --mode --name --json",
-        "copy": "source dest --step --json",
+        "prune": "run --last --best --every --dry-run --metric --mode --name --json --key-file",
+        "copy": "source dest --step --json --key-file",
         "drill": "command --steps --stops --json",
     }
 

@@ -46,7 +46,8 @@ def test_a_golden_patch_from_two_ranks_whose_replicas_differ_still_opens():
 
 def test_a_golden_encrypted_run_still_resumes(tmp_path):
     shutil.copytree(V2 / "encrypted-run", tmp_path / "old")
-    assert sk.Run(tmp_path / "old", encryption_key=(key := key_for("encrypted"))).latest.step == 7
+    key = key_for("encrypted")
+    assert sk.Run(tmp_path / "old", encryption_key=key).latest.step == 7
     assert_same(golden.train(tmp_path / "old", 12, encryption_key=key), golden.train(tmp_path / "new", 12))
 
 

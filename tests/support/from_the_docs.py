@@ -111,13 +111,13 @@ def delta(block, old, width):
     if block[0] == 3:
         return planes(block[1:], len(values), width).tobytes()
     if block[0] == 2:
-        changes = zip([0] * len(values), planes(block[1:], len(values), width).tolist(), strict=True)
+        changes = zip([1] * len(values), planes(block[1:], len(values), width).tolist(), strict=True)
     elif block[0] == 1:
         count, gap_width, length = struct.unpack_from("<IBI", block, 1)
         gaps = planes(block[10 : 10 + length], count, gap_width)
         changes = zip(gaps.tolist(), planes(block[10 + length :], count, width).tolist(), strict=True)
     position = -1
     for gap, change in changes:
-        position += gap + 1
+        position += gap
         values[position] = (values[position] + (-(change + 1) // 2 if change % 2 else change // 2)) % 256**width
     return np.array(values, f"<u{width}").tobytes()

@@ -5,21 +5,21 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple, cast
 
-from xxhash import xxh3_128, xxh3_128_digest
+from xxhash import xxh3_128_digest
 
 from statekeep.errors import CheckpointError, printable
 from statekeep.native import image
 from statekeep.native.codecs.delta import Delta
 from statekeep.native.destination import Destination
 from statekeep.native.encryption import Cipher
+from statekeep.native.hashing import copy_and_hash
 from statekeep.native.header import Header
 from statekeep.native.layout import Batch, Layout
 from statekeep.native.spool import InPlaceSpool, Spool, spool_for
 from statekeep.runtime import buffers, progress, threads
 from statekeep.runtime.buffers import BLOCK
-from statekeep.runtime.copying import CHUNK
 from statekeep.snapshot import tree as trees
-from statekeep.snapshot.arrays import Array, LivePiece, StagedPiece
+from statekeep.snapshot.arrays import StagedPiece
 from statekeep.snapshot.boxes import Box
 from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.base import Place
@@ -47,20 +47,6 @@ class DataFileOptions(NamedTuple):
     replaces: Place
     boxes: Mapping[str, Box]
     """Of its arrays that are parts of larger ones."""
-
-
-def _copy_and_hash(array: Array, offset: int, out: memoryview) -> bytes:
-    """The copy is what is hashed, so the file is sound even if another thread changes the array meanwhile."""
-    piece = array.pieces[0] if len(out) > CHUNK else None
-    # For a staged piece, whole blocks take the GIL from training least often.
-    if not isinstance(piece, LivePiece) or isinstance(piece, StagedPiece) or piece.device is not None:
-        array.read_into(offset, out)
-        return xxh3_128_digest(out)
-    hasher = xxh3_128()
-    for at in range(0, len(out), CHUNK):
-        array.read_into(offset + at, out[at : at + CHUNK])
-        hasher.update(out[at : at + CHUNK])
-    return hasher.digest()
 
 
 class _FileWriter:
@@ -105,16 +91,17 @@ class _FileWriter:
         for block, (number, at, size) in enumerate(batch.blocks, batch.first_block):
             array = self._arrays[number]
             if (codec := self._layout.codecs.get(number)) is None:
-                header.hashes[block] = _copy_and_hash(array, at, out[position : position + size])
+                header.hashes[block] = copy_and_hash(array, at, out[position : position + size])
+                position += size
+                continue
+            if isinstance(codec, Delta):
+                encoded = self._bases[self._layout.name_of(number)].encode(codec, array, at, size, out[position:])
+                size, header.unencoded_hashes[block], header.base_hashes[block] = encoded
             else:
                 with array.read_temporary(at, size) as unencoded:
-                    digest = header.unencoded_hashes[block] = xxh3_128_digest(unencoded)
-                    if isinstance(codec, Delta):
-                        base = self._bases[self._layout.name_of(number)]
-                        size, header.base_hashes[block] = base.encode(codec, at, unencoded, digest, out[position:])
-                    else:
-                        size = codec.encode(unencoded, out[position:])
-                header.lengths[block], header.hashes[block] = size, xxh3_128_digest(out[position : position + size])
+                    header.unencoded_hashes[block] = xxh3_128_digest(unencoded)
+                    size = codec.encode(unencoded, out[position:])
+            header.lengths[block], header.hashes[block] = size, xxh3_128_digest(out[position : position + size])
             position += size
         return position
 

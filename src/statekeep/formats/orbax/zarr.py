@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import zstandard
 
 from statekeep.errors import FormatError, damaged, parsing, printable, require
 from statekeep.formats.common.pieces import Window
@@ -164,7 +163,7 @@ class _Chunk(Piece):
         self.box, self._find, self._size, self._is_zstd, self._where = None, find, size, is_zstd, where
         self._lock = threading.Lock()
         self._file: Reader | None = None
-        self._stream: zstandard.ZstdDecompressionReader | None = None
+        self._stream: Any = None
 
     @property
     def read_queue(self) -> object:
@@ -182,6 +181,8 @@ class _Chunk(Piece):
             self._found()
 
     def read_into(self, offset: int, out: memoryview) -> None:
+        import zstandard
+
         with self._lock, parsing(self._where):
             file, is_last = self._file or self._found(), offset + len(out) == self._size
             self._file = None if is_last else file

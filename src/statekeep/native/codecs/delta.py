@@ -22,8 +22,9 @@ class Coding(enum.IntEnum):
 
 
 _SPARSE_HEADER = struct.Struct("<IBI")
-"""How many numbers changed, the width of a gap between two, and the stored length of the gaps."""
+"""How many numbers changed, the width of a gap from one to the next, and the stored length of the gaps."""
 
+_CHUNK = 256 << 10
 _SAMPLE_RUNS, _SAMPLE_RUN = 16, 512
 _MOSTLY_UNCHANGED = 0.25
 _NEAR_THE_BEST = 1.05
@@ -63,7 +64,7 @@ class Delta(Codec):
                 raise ValueError("a block has an impossible count of changes")
             data = data[_SPARSE_HEADER.size :]
             places = _from_planes(data[:length], count, gap_width).astype(np.intp)
-            places[1:] += 1
+            places[0] -= 1
             np.add.at(
                 values, np.cumsum(places, out=places), _from_zigzag(_from_planes(data[length:], count, self.width))
             )
@@ -72,46 +73,52 @@ class Delta(Codec):
 
 def _candidates(new: NDArray, old: NDArray) -> list[tuple[Coding, bytes]]:
     """Each coding that may be the smallest. For a large block, a sample tells which those are."""
-    places = _changed_places(new, old)
-    if not len(places):
-        return [(Coding.SAME, b"")]
+    samples = _sample(new), _sample(old)
+    share = np.count_nonzero(samples[0] != samples[1]) / len(samples[0])
     codings: dict[Coding, Callable[[NDArray, NDArray], bytes]] = {
-        Coding.SPARSE: lambda a, b: _sparse(a, b, places if a is new else _changed_places(a, b)),
+        Coding.SPARSE: lambda a, b: _sparse(a, b, share),
         Coding.ALONE: lambda a, _: _planes(a),
     }
-    if len(places) > _MOSTLY_UNCHANGED * len(new):
+    if share > _MOSTLY_UNCHANGED:
         codings[Coding.DENSE] = lambda a, b: _planes(_zigzag(a - b))
-    if len(new) > 2 * _SAMPLE_RUNS * _SAMPLE_RUN:
-        samples = _sample(new), _sample(old)
-        sizes = {coding: len(encode(*samples)) for coding, encode in codings.items()}
-        codings = {
-            coding: codings[coding] for coding in codings if sizes[coding] <= _NEAR_THE_BEST * min(sizes.values())
-        }
-    return [(coding, encode(new, old)) for coding, encode in codings.items()]
+    if len(samples[0]) == len(new):
+        found = {coding: encode(new, old) for coding, encode in codings.items()}
+    else:
+        found = {Coding.SPARSE: _sparse(new, old, share)} if share <= _MOSTLY_UNCHANGED else {}
+        sizes = {coding: len(data) / len(new) for coding, data in found.items()}
+        sizes |= {coding: len(codings[coding](*samples)) / len(samples[0]) for coding in codings if coding not in found}
+        near = [coding for coding in codings if sizes[coding] <= _NEAR_THE_BEST * min(sizes.values())]
+        found |= {coding: codings[coding](new, old) for coding in near if coding not in found}
+    return [(coding if data else Coding.SAME, data) for coding, data in found.items()]
 
 
 def _sample(values: NDArray) -> NDArray:
+    if len(values) <= 2 * _SAMPLE_RUNS * _SAMPLE_RUN:
+        return values
     return values[: len(values) - len(values) % _SAMPLE_RUNS].reshape(_SAMPLE_RUNS, -1)[:, :_SAMPLE_RUN].ravel()
 
 
-def _changed_places(new: NDArray, old: NDArray) -> NDArray:
-    """NumPy searches a mask in another way once a tenth of it is set, and from a fortieth on that is the quicker."""
-    count = len(new)
-    with buffers.scratch(count + count // 8) as memory:
-        mask = np.frombuffer(memory, bool)
-        changed = int(np.count_nonzero(np.not_equal(new, old, out=mask[:count])))
-        if changed < count // 40:
-            return np.flatnonzero(mask[:count])
-        mask[count:] = True
-        return np.flatnonzero(mask[: count + max(0, count // 8 - changed)])[:changed]
-
-
-def _sparse(new: NDArray, old: NDArray, places: NDArray) -> bytes:
-    gaps = places.astype("<u4")
-    gaps[1:] -= gaps[:-1] + 1
-    gaps = gaps.astype(np.min_scalar_type(gaps.max(initial=0)), copy=False)
-    stored_gaps, changes = _planes(gaps), _planes(_zigzag(new.take(places) - old.take(places)))
-    return b"".join([_SPARSE_HEADER.pack(len(places), gaps.itemsize, len(stored_gaps)), stored_gaps, changes])
+def _sparse(new: NDArray, old: NDArray, share: float) -> bytes:
+    """Empty if nothing has changed. `share` is about how much has."""
+    step, count, last = _CHUNK // new.itemsize, 0, -1
+    # NumPy searches a mask in another way once a tenth of it is set, and from a thirtieth on that way is the quicker.
+    padding = min(step, len(new)) // 9 + 1 if 1 / 30 < share < 1 / 8 else 0
+    with buffers.scratch(padding + step) as memory:
+        mask, gaps, changes = np.frombuffer(memory, bool), [], []
+        for at in range(0, len(new), step):
+            a, b = new[at : at + step], old[at : at + step]
+            np.not_equal(a, b, out=mask[: len(a)])
+            mask[len(a) : len(a) + padding] = True
+            if len(places := mask[: len(a) + padding].nonzero()[0][: -padding or None]):
+                gaps.append(np.empty(len(places), "<u4"))
+                np.subtract(places[1:], places[:-1], out=gaps[-1][1:], casting="unsafe")
+                gaps[-1][0], last, count = at + places[0] - last, at + places[-1], count + len(places)
+                changes.append(a.take(places, mode="clip") - b.take(places, mode="clip"))
+    if not count:
+        return b""
+    narrow = np.concatenate(gaps, dtype=np.min_scalar_type(max(each.max() for each in gaps)), casting="unsafe")
+    stored_gaps, stored_changes = _planes(narrow), _planes(_zigzag(np.concatenate(changes)))
+    return b"".join([_SPARSE_HEADER.pack(count, narrow.itemsize, len(stored_gaps)), stored_gaps, stored_changes])
 
 
 def _zigzag(differences: NDArray) -> NDArray:
@@ -125,8 +132,6 @@ def _from_zigzag(values: NDArray) -> NDArray:
 
 
 def _planes(values: NDArray) -> bytes:
-    if not len(values):
-        return b""
     with buffers.scratch(values.nbytes) as out:
         return bytes(out[: Planes(values.itemsize).encode(values.view(np.uint8).data, out)])
 

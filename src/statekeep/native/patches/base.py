@@ -1,6 +1,7 @@
 """The checkpoint that a patch is being made against, and the results that this process keeps for its next patches."""
 
 import collections
+import contextlib
 import dataclasses
 import errno
 import threading
@@ -15,19 +16,20 @@ from statekeep.native import reading
 from statekeep.native.chain import part_of
 from statekeep.native.codecs.delta import Delta
 from statekeep.native.file_reader import BlockPiece
+from statekeep.native.hashing import copy_and_hash
 from statekeep.native.manifest import BaseRecord
-from statekeep.runtime import buffers, copying
 from statekeep.runtime.buffers import BLOCK
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.boxes import Box
+from statekeep.snapshot.schedule import SMALL
 from statekeep.snapshot.tree import Node, Snapshot
 from statekeep.storage.base import Path
 
 MOST_PATCHES = 32
 """In one chain. The save after that writes a whole checkpoint."""
 
-_MOST_KEPT = 4
+_MOST_KEPT, _MOST_SPARES = 4, 12
 
 _Blocks: TypeAlias = dict[Hashable, tuple[bytes, memoryview]]
 """By their places, blocks with their hashes. One is used only if the base records that hash, so none can be stale."""
@@ -57,6 +59,7 @@ class Base:
         self._leaves: dict[str, Node] = {}
         self._earlier: _Blocks = {}
         self._result: _Blocks | None = None
+        self._spares: collections.deque[memoryview] = collections.deque(maxlen=_MOST_SPARES)
         self.identity = ""
         self.record: BaseRecord | None = None
         """None if the chain is so long that a whole checkpoint is to be written."""
@@ -85,13 +88,14 @@ class Base:
         if self._snapshot is not None:
             self._snapshot.resources.close()
         self._snapshot, self._leaves, self._earlier = None, {}, {}
+        self._spares.clear()
 
     def array(self, name: str, like: Array, box: Box | None) -> "BaseArray | None":
         """What it has in the place of an array, which may be this box of a larger one."""
         if box is None and getattr(self._leaves.get(name), "shape", None) != like.shape:
             return None
         part = part_of(self._leaves.get(name), like.dtype, box or Box.whole(like.shape))
-        return None if part is None else BaseArray(part, (name, box), self._earlier, self._result)
+        return None if part is None else BaseArray(part, (name, box), self._earlier, self._result, self._spares)
 
 
 def refuse_to_replace_a_base(dest: Path, beside: Path, names: list[str]) -> None:
@@ -109,21 +113,32 @@ class BaseArray:
     earlier: _Blocks
     result: _Blocks | None
     """None if the result is not to be kept."""
+    spares: collections.deque[memoryview]
 
-    def encode(self, codec: Delta, offset: int, block: memoryview, digest: bytes, out: memoryview) -> tuple[int, bytes]:
-        """`digest` is the block's hash. Returns the encoded length, and the hash of the base's block."""
+    def encode(self, codec: Delta, new: Array, offset: int, size: int, out: memoryview) -> tuple[int, bytes, bytes]:
+        """Encode a block of `new`. Returns the stored length, its hash, and the hash of the base's block."""
         old_digest, old = self.earlier.pop((self.place, offset), (b"", None))
-        with buffers.scratch(len(block)) as spare:
-            if old is None or len(old) != len(block):
-                old_digest, old = b"", spare if self.result is None else np.empty(len(block), np.uint8).data
-            if not old_digest or old_digest != self._recorded_hash(offset):
-                self.array.read_into(offset, old)
-                old_digest = xxh3_128_digest(old)
-            size = codec.encode(block, out, old)
+        if old is None or len(old) != size:
+            old_digest, old = b"", self._buffer(size)
+        if not old_digest or old_digest != self._recorded_hash(offset):
+            self.array.read_into(offset, old)
+            old_digest = xxh3_128_digest(old)
+        digest = copy_and_hash(new, offset, block := self._buffer(size))
+        length = codec.encode(block, out, old)
         if self.result is not None:
-            copying.copy(old, block)
-            self.result[self.place, offset] = digest, old
-        return size, old_digest
+            self.result[self.place, offset] = digest, block
+        if size >= SMALL:
+            self.spares.extend([old] if self.result is not None else [old, block])
+        return length, digest, old_digest
+
+    def _buffer(self, size: int) -> memoryview:
+        """The memory of a base's block goes on to hold a later block of the result, which spares a copy."""
+        for _ in range(len(self.spares)):
+            with contextlib.suppress(IndexError):  # Another thread has taken the last.
+                if len(spare := self.spares.popleft()) == size:
+                    return spare
+                self.spares.append(spare)
+        return np.empty(size, np.uint8).data
 
     def _recorded_hash(self, offset: int) -> bytes | None:
         piece = self.array.pieces[0]
