@@ -50,7 +50,7 @@ test-oldest: .envs/oldest/.ready
 		tests/run tests/integrations tests/adapters tests/formats/test_writing.py -k "not test_programs and not test_retention_machine"
 
 fuzz: .venv/dev
-	PYTHONPATH=tests $(BIN)/python tests/support/fuzz.py 0 200000
+	echo 0 100000 100000 100000 | PYTHONPATH=tests xargs -n 2 -P 2 $(BIN)/python tests/support/fuzz.py
 	PYTHONPATH=tests $(BIN)/python -m support.programs 0 20000 --jobs 2
 	PYTHONPATH=tests $(BIN)/python -m support.layouts 0 1000
 

@@ -17,7 +17,7 @@ def by_hand(sources, dest):
 
 
 def main():
-    options = common.arguments(rounds=3)
+    options = common.arguments(rounds=5)
     sources, dest = [options.folder / f"source{index}" for index in range(SOURCES)], options.folder / "mean"
     noise, rows = np.random.default_rng(0).random(25_000_000, "f4"), []
     ways = {"statekeep": lambda: sk.average(sources, dest, overwrite=True), "by hand": lambda: by_hand(sources, dest)}

@@ -79,7 +79,7 @@ def case(blocks, encode, decode):
 
 def main():
     numcodecs.blosc.use_threads = False
-    options = common.arguments(rounds=3, only="")
+    options = common.arguments(rounds=5, only="")
     moments = {k: v for k, v in common.flat_tensors(common.gpt2_with_adamw()).items() if ".exp_avg" in k}
     datasets = {"GPT-2, fp32": hub_weights(common.GPT2), "SmolLM2, bf16": hub_weights(SMOL), "Adam moments": moments}
     rows, whole = [], []

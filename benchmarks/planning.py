@@ -179,19 +179,27 @@ def simulate(naming, shards, path):
     (path / folder.MANIFEST).write_bytes(data)
     snapshot, opening = timed(folder_reader.read, locate(path), True)
     assert len(snapshot.tree.items["__run__"].items["ranks"].items) == len(traffic)
-    times = (f"{seconds:.1f} s" for seconds in (planning, joining, opening))
     sizes = f"{len(data) / 1e6:.1f} MB", f"{traffic[1:].max() / 1e3:.0f} kB", f"{traffic.sum() / 1e6:.0f} MB"
-    return [naming, f"{len(traffic):,}", *times, *sizes]
+    return len(traffic), (planning, joining, opening), sizes
+
+
+def row(naming, shards, options):
+    rounds = []
+    for _ in range(options.rounds):
+        ranks, times, sizes = simulate(naming, shards, options.folder)
+        rounds.append(times)
+        gc.collect()
+    return [naming, f"{ranks:,}", *(f"{seconds:.1f} s" for seconds in np.median(rounds, axis=0)), *sizes]
 
 
 def main():
-    options = common.arguments(rounds=1)
+    options = common.arguments(rounds=5)
     gc.disable()  # As it is during a save.
     size = LAYERS * (sum(map(math.prod, DENSE)) + EXPERTS * sum(map(math.prod, EXPERT)))
     print(f"{size / 1e12:.2f} trillion parameters\n")
     header = ["experts", "ranks", "plan", "make the manifest", "open", "manifest", "most traffic of a rank", "rank 0's"]
     jobs = [("stacked", 16), ("by number", 2), ("by number", 16), ("named alike", 16)]
-    common.table(header, [simulate(*job, options.folder) for job in jobs])
+    common.table(header, [row(*job, options) for job in jobs])
     common.remove(options.folder)
 
 

@@ -7,7 +7,7 @@ import statekeep as sk
 
 
 def main():
-    options = common.arguments(rounds=3)
+    options = common.arguments(rounds=5)
     path, state, rows = options.folder / "checkpoint", {}, []
     noise = np.random.default_rng(0).random(150_000_000 // 8)
 

@@ -1,16 +1,19 @@
-"""What statekeep raises and warns about, and how text from a file is made safe to show."""
+"""What statekeep raises, warns about and logs, and how text from a file is made safe to show."""
 
 import contextlib
 import importlib
+import logging
 import os
 import struct
 import sys
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType, ModuleType
 
 import msgspec
+
+log = logging.getLogger("statekeep")
 
 
 class CheckpointError(Exception):
@@ -139,6 +142,10 @@ def listing(rows: Sequence[tuple[str, str]], most: int = 12) -> str:
     if len(rows) > most:
         lines.append(f"  ... and {len(rows) - most:,} more")
     return "\n".join(lines)
+
+
+def name_listing(names: Iterable[str], most: int = 12) -> str:
+    return listing([(name, "") for name in names], most)
 
 
 def warn(message: str) -> None:

@@ -102,16 +102,19 @@ def main(first, count):
         path for path in corpus.cases(corpus.SAMPLES) if corpus.extra_for(path) != "h5py"
     ]  # HDF5's parser is not ours.
     samples += sorted(path for path in (ROOT / "tests/formats/golden").glob("*/*") if path.name != "run") * 2
+    failures = 0
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(first, first + count):
             signal.alarm(10)
             try:
                 attempt(samples[seed % len(samples)], random.Random(seed), Path(folder) / "copy")
             except BaseException:
+                failures += 1
                 print(f"seed {seed}, {samples[seed % len(samples)].name}: {traceback.format_exc(-2)}")
     signal.alarm(0)
     print(f"{count} mutations read")
+    return bool(failures)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2])))

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,6 +101,11 @@ def array_type(value: object) -> ArrayType | None:
         if found is not None and found.is_decided_by_class:
             _array_types[cls] = found
     return found
+
+
+def identity(value: object) -> Hashable:
+    """Equal for two arrays that are one in memory; None for a value that is no array."""
+    return found.identity(value) if (found := array_type(value)) else None
 
 
 def as_plain(value: Any) -> Any:

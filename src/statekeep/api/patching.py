@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 
 from statekeep.adapters.base import Refused
-from statekeep.errors import CorruptCheckpointError, FormatError, listing
+from statekeep.errors import CorruptCheckpointError, FormatError, name_listing
 from statekeep.native.patches.in_place import Plan
 from statekeep.objects.match import Match
 from statekeep.snapshot import transfer
@@ -26,7 +26,7 @@ def against_the_target(match: Match) -> Match:
             names = {getattr(array.pieces[0], "name", "an array that is converted") for array in plan.needing_base}
             raise type(error)(
                 f"{error}\nThe target does not hold the base's values either, cut as they were saved, so nothing was "
-                f"changed. These differ:\n{listing([(name, '') for name in sorted(names)], 5)}"
+                f"changed. These differ:\n{name_listing(sorted(names), 5)}"
             ) from None
     # The second try is for arrays that share memory, where patching one changes what another held.
     unchained = dataclasses.replace(match.snapshot, check=lambda: None)

@@ -12,7 +12,7 @@ from statekeep.api.reading import Selection
 from statekeep.errors import CheckpointError
 from statekeep.formats.opening import foreign_steps, open_snapshot
 from statekeep.native import steps
-from statekeep.run.managing import is_run
+from statekeep.native.steps import is_run
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.selection import NameFilter, select
 from statekeep.storage.base import Path, Place, as_path

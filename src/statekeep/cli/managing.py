@@ -8,8 +8,8 @@ from statekeep.cli import arguments, output
 from statekeep.cli.arguments import Json, KeyFile, StepChoice
 from statekeep.cli.output import counted, say
 from statekeep.native import steps
-from statekeep.native.steps import StoredStep
-from statekeep.run import managing
+from statekeep.native.steps import StoredStep, is_run
+from statekeep.run import copying, pruning
 from statekeep.run.history import check_template
 from statekeep.run.retention import Keep
 
@@ -45,7 +45,7 @@ def prune(
             ranking: Any = _ranking(found, metric, mode) if best else (None, "min")
             return Keep(last=last, best=best, every=every, metric=ranking[0], mode=ranking[1])
 
-        removed, kept = managing.prune(
+        removed, kept = pruning.prune(
             arguments.path(run), arguments.decryption_key(key_file), make_keep, name, dry_run=dry_run
         )
         if as_json:
@@ -91,7 +91,7 @@ def copy(
         origin, which, key = arguments.path(source), arguments.step_choice(step), arguments.decryption_key(key_file)
         results = []
         with output.progress("Copying", lambda: _size(source, step, key)):
-            for result in managing.copy(origin, arguments.path(dest), which, key):
+            for result in copying.copy(origin, arguments.path(dest), which, key):
                 results.append(result)
                 if not as_json:
                     _show_copied(result)
@@ -106,19 +106,19 @@ def copy(
 
 def _size(source: str, step: str | None, key: bytes | None) -> int:
     place = arguments.chosen(source, step, key)
-    if managing.is_run(place):
+    if is_run(place):
         return sum(found.record.nbytes or 0 for found in steps.scan(place, None, needs_key=False).steps)
     return arguments.nbytes(place, key)
 
 
-def _facts(result: managing.Copied) -> dict[str, Any]:
+def _facts(result: copying.Copied) -> dict[str, Any]:
     outcomes = {"damaged": result.damage, "skipped": result.was_there, "set aside": result.was_set_aside}
     outcome = next((name for name, applies in outcomes.items() if applies), "copied")
     facts = {"step": result.step, "path": str(result.dest), "outcome": outcome, "nbytes": result.nbytes}
     return {**facts, "message": str(result.damage)} if result.damage else facts
 
 
-def _show_copied(result: managing.Copied) -> None:
+def _show_copied(result: copying.Copied) -> None:
     what = str(result.source) if result.step is None else f"step {result.step}"
     if result.damage:
         output.say_lines(("damaged ", "bold red"), f"{what}: {result.damage}")

@@ -17,7 +17,7 @@ from statekeep.errors import missing_file
 from statekeep.formats.opening import foreign_steps, open_snapshot
 from statekeep.native import folder as folders
 from statekeep.native import steps
-from statekeep.run.managing import is_run
+from statekeep.native.steps import is_run
 from statekeep.snapshot import tree as trees
 from statekeep.storage.base import Path
 

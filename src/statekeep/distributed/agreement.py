@@ -83,5 +83,4 @@ class Agreement:
         """If a rank is missing, this raises an error that names it."""
         with self._exchange(min(timeout, _ROLL_CALL)):
             pass
-        self._transport.broken = f"could not {PURPOSE}: {cause}"
-        return CheckpointError(f"The ranks {self._transport.broken}")
+        return self._transport.give_up(PURPOSE, cause)

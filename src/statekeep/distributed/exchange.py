@@ -150,8 +150,7 @@ class Exchange:
         answer = self._receive(pulse, 0, 1.5 * self._timeout + 1, time.monotonic())
         if answer is None:
             raise_if_lost(pulse, self._purpose)
-            pulse.transport.broken = f"could not {self._purpose}: rank 0 did not answer within {self._timeout:g} s."
-            raise CheckpointError(f"The ranks {pulse.transport.broken}")
+            raise pulse.transport.give_up(self._purpose, f"rank 0 did not answer within {self._timeout:g} s.")
         return answer
 
     def _receive(self, pulse: Pulse, sender: int, timeout: float, since: float) -> Envelope | None:
@@ -166,8 +165,9 @@ class Exchange:
             self._stage = _Stage.DONE
             pulse.note_store_is_gone()
             raise_if_lost(pulse, self._purpose)
-            pulse.transport.broken = f"could not {self._purpose}: rank 0, or the store that the ranks share, is gone."
-            raise CheckpointError(f"The ranks {pulse.transport.broken}") from error
+            raise pulse.transport.give_up(
+                self._purpose, "rank 0, or the store that the ranks share, is gone."
+            ) from error
 
     def _describe(self, error: Exception, rank: int) -> Failure:
         text = f"The ranks could not {self._purpose}: rank {rank} failed with {type(error).__name__}: {error}"
@@ -192,8 +192,7 @@ class Exchange:
 
 def raise_if_lost(pulse: Pulse, purpose: str) -> None:
     if (lost := pulse.lost) is not None:
-        pulse.transport.broken = f"could not {purpose}: {lost}"
-        raise CheckpointError(f"The ranks {pulse.transport.broken}")
+        raise pulse.transport.give_up(purpose, lost)
 
 
 def _raise(pulse: Pulse, failure: Failure, own_error: Exception | None) -> NoReturn:

@@ -124,9 +124,9 @@ class Group:
         """A `with` block that raises on all ranks if it fails on one. `purpose` completes "could not ..."."""
         return Exchange(self._ready(purpose).pulse if self.size > 1 else None, purpose, channel, self.timeout)
 
-    def on_leader(self, purpose: str, work: Callable[[], T], kind: Any = None, channel: int = CALLER_CHANNEL) -> T:
+    def on_leader(self, purpose: str, work: Callable[[], T], kind: Any = None) -> T:
         """Do work on rank 0 alone, and give every rank its result, which is of type `kind`."""
-        with self.together(purpose, channel) as exchange:
+        with self.together(purpose) as exchange:
             is_leader = exchange.gather(None, type(None)) is not None
             return exchange.scatter([work()] * self.size if is_leader else None, kind)
 

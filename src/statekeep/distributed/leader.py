@@ -11,7 +11,7 @@ from statekeep.distributed.joining import Plan
 from statekeep.distributed.messages import Answer, Offer, Order
 from statekeep.distributed.part import Part
 from statekeep.distributed.union import Outline, Union
-from statekeep.errors import listing, warn
+from statekeep.errors import name_listing, warn
 from statekeep.native import folder_writer
 
 T = TypeVar("T")
@@ -94,7 +94,7 @@ def _warn_of_diverged_parameters(whole: Union, alike: Sequence[replicas.Alike]) 
     ]
     if names:
         warn(
-            f"DDP keeps these parameters equal on all ranks, and they differ:\n{listing([(n, '') for n in names])}\n"
+            f"DDP keeps these parameters equal on all ranks, and they differ:\n{name_listing(names)}\n"
             "Unless you let them drift, as local SGD does, that is a bug, such as a step that only some ranks take, or "
             "bad hardware. Each rank's values are saved."
         )

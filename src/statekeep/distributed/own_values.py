@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from statekeep.distributed.group import Group
-from statekeep.errors import MismatchError, listing, warn
+from statekeep.errors import MismatchError, name_listing, warn
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.boxes import Box
@@ -84,7 +84,7 @@ class OwnValues:
         if refused:
             raise MismatchError(
                 f"{snapshot.source} was saved by {ranks.count} ranks that had different values for these, and the "
-                f"target is laid out otherwise:\n{_rows(refused)}\n{_WAYS_OUT}"
+                f"target is laid out otherwise:\n{name_listing(refused)}\n{_WAYS_OUT}"
             )
         return [_of_rank_0(ranks.count, borrowed)] if borrowed else []
 
@@ -117,9 +117,5 @@ def warn_of_rank_0s_values(snapshot: Snapshot) -> None:
 def _of_rank_0(count: int, names: list[str]) -> str:
     return (
         f"was saved by {count} ranks that had different values for these. What you get is that of rank 0, or of the "
-        f"lowest rank that had the entry:\n{_rows(names)}\nOn {count} ranks, with a group, each gets its own."
+        f"lowest rank that had the entry:\n{name_listing(names)}\nOn {count} ranks, with a group, each gets its own."
     )
-
-
-def _rows(names: list[str]) -> str:
-    return listing([(name, "") for name in names])

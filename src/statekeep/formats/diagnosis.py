@@ -3,7 +3,7 @@
 import errno
 import re
 
-from statekeep.errors import CheckpointError, CorruptCheckpointError, FormatError, listing
+from statekeep.errors import CheckpointError, CorruptCheckpointError, FormatError, name_listing
 from statekeep.formats.base import FolderSource, Source
 from statekeep.formats.common.zips import Archive
 from statekeep.native.folder import DATA_FILE
@@ -50,8 +50,7 @@ def explain_folder(source: FolderSource) -> Exception:
     if "manifest.ocdbt" in names:
         return FormatError(f"{folder} is an OCDBT database without Orbax's _METADATA. Name the folder that has both.")
     return FormatError(
-        f"{folder} is a folder with no manifest, index or steps. Name a checkpoint in it:\n"
-        + listing([(name, "") for name in names], 8)
+        f"{folder} is a folder with no manifest, index or steps. Name a checkpoint in it:\n" + name_listing(names, 8)
     )
 
 

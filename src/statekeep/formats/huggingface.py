@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable
 
-from statekeep.errors import listing, parsing, warn
+from statekeep.errors import name_listing, parsing, warn
 from statekeep.formats.base import FolderSource
 from statekeep.formats.common.unread import other_checkpoints
 from statekeep.native import file_sums
@@ -61,7 +61,7 @@ def _named_in_a_warning(source: FolderSource, names: list[str]) -> list[Callable
     if names:
         warn(
             f"{source.folder} has more training state, which is not read with it. `verify` checks it too. "
-            f"To read one of these, name it:\n{listing([(name, '') for name in names])}"
+            f"To read one of these, name it:\n{name_listing(names)}"
         )
     files = [source.folder / name for name in names]
     return [functools.partial(source.open_part, file) for file in files if file.kind() == "file"]

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from statekeep.errors import FormatError, UnsupportedValueError, listing, warn
+from statekeep.errors import FormatError, UnsupportedValueError, listing, name_listing, warn
 from statekeep.formats import table
 from statekeep.formats.base import Format, refuse
 from statekeep.native.destination import Destination
@@ -98,6 +98,6 @@ def _own_tree(tree: Node, dest: Destination) -> Node:
 def _exported_tree(tree: Node, row: Format, dest: Destination) -> Node:
     refuse(dest, row.name, composites.descriptions(tree))
     if lone := running.lone_metrics(tree):
-        rows = listing([(name, "") for name in lone])
+        rows = name_listing(lone)
         warn(f"{dest.place}: only the statekeep format holds a metric's running values. These are left out:\n{rows}")
     return running.dropped(tree)

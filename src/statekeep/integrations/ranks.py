@@ -48,7 +48,7 @@ def own_state(replica: Replica) -> Own:
     own = {
         "entries": {name: _on_the_cpu(entry) for name, entry in entries.items() if name in differing},
         "slots": {name: _on_the_cpu(each) for name, each in slots.items() if name in differing},
-        "weights": next(filter(None, _of_all(min(differing & weights, default=None))), None),
+        "weights": next(filter(None, of_all(min(differing & weights, default=None))), None),
         "ddp": any(map(records.matters, found)) and msgspec.json.encode(found).decode(),
     }
     return {key: value for key, value in own.items() if value}
@@ -142,11 +142,11 @@ def _fingerprints(values: Mapping[str, Any]) -> dict[str, bytes]:
     return dict(zip(values, map(msgspec.json.encode, encoded), strict=True))
 
 
-def _of_all(value: object) -> list[Any]:
+def of_all(value: object) -> list[Any]:
     every: list[Any] = [None] * count()
     dist.all_gather_object(every, value)
     return every
 
 
 def _maximum(*numbers: int) -> list[int]:
-    return [int(max(column)) for column in zip(*_of_all(numbers), strict=True)]
+    return [int(max(column)) for column in zip(*of_all(numbers), strict=True)]

@@ -293,3 +293,15 @@ def warn_if_part_of_a_run(folder: Path) -> None:
 
 def list_numbers(steps: Sequence[StoredStep]) -> str:
     return ", ".join(str(step.number) for step in steps[-20:]) or "none"
+
+
+def scan_as_shown(folder: Path) -> Scan:
+    """What can be seen of the steps without a key."""
+    return scan(folder, None, needs_key=False)
+
+
+def is_run(folder: Path) -> bool:
+    if folder.kind() != "folder" or folders.is_checkpoint(folder, folder.names()):
+        return False
+    found = scan_as_shown(folder)
+    return not found.is_empty or bool(found.without_manifest)

@@ -167,8 +167,7 @@ class _Walk:
             branch.attrs = {**branch.attrs, "schedules": names.get(optimizer)}
 
     def _first_name(self, value: object) -> str | None:
-        array_type = adapters.array_type(value)
-        known = self._arrays.get(array_type.identity(value)) if array_type else None
+        known = self._arrays.get(adapters.identity(value))
         return known.first_name if known else None
 
 

@@ -7,6 +7,7 @@ step in just those ways.
 
 import collections
 import enum
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -23,7 +24,7 @@ from statekeep.runtime.collector import gc_paused
 from statekeep.snapshot import outline
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.outline import Difference, Form
-from statekeep.snapshot.selection import NameFilter, for_rank, select
+from statekeep.snapshot.selection import NameFilter, for_rank, renamed_branch, select
 from statekeep.snapshot.tree import Branch, Node, Snapshot, key_name, prefix_of
 from statekeep.snapshot.values import Tagged, class_name
 
@@ -44,9 +45,7 @@ class Grown(msgspec.Struct, omit_defaults=True):
     """Hashes of what it had come to: the order of its models' and optimizers' parameters, and this rank's shards."""
 
     def renamed(self, rename: Callable[[str], str]) -> "Grown":
-        def of(name: str) -> str:  # A pattern that is written for a branch's entries may need the slash.
-            return new if (new := rename(name)) != name else rename(name + "/")[:-1]
-
+        of = functools.partial(renamed_branch, rename)
         return Grown(
             [Difference(of(name), before) for name, before in self.differences],
             list(map(of, self.rebound)),

@@ -107,8 +107,7 @@ class Ledger:
             self._builder.finishers[id(stored)] = lambda _: finish(filled())
 
     def name_of(self, array: object) -> str | None:
-        array_type = adapters.array_type(array)
-        known = self._first_names.get(array_type.identity(array)) if array_type else None
+        known = self._first_names.get(adapters.identity(array))
         return known[0] if known else None
 
     def note_restored(self, name: str) -> None:

@@ -20,8 +20,7 @@ class _Mark(NamedTuple):
 
 def identity_of(value: object) -> Hashable:
     """That of an array, or of the one that a `Shard` marks."""
-    value = shards.unmarked(value)
-    return array_type.identity(value) if (array_type := adapters.array_type(value)) else None
+    return adapters.identity(shards.unmarked(value))
 
 
 def cut_slots(tree: Node, live: dict[Branch, LiveBranch]) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from statekeep.errors import listing, warn
+from statekeep.errors import listing, name_listing, warn
 from statekeep.objects.match import Match
 
 
@@ -55,6 +55,6 @@ def report(match: Match) -> RestoreReport:
         )
     on_meta = [prefix + name for prefix, names in match.meta_checks for name in names()]
     if on_meta:
-        rows = listing([(name, "") for name in on_meta])
+        rows = name_listing(on_meta)
         warn(f"{source} does not hold these, so they are still on the meta device:\n{rows}")
     return RestoreReport(found.restored, found.missing, found.unexpected, list(found.mismatched), found.cast, on_meta)

@@ -10,9 +10,9 @@ from typing import Any
 
 from statekeep.adapters import table as adapters
 from statekeep.distributed.group import Group
-from statekeep.errors import printable, warn
+from statekeep.errors import log, printable, warn
 from statekeep.run.data.passes import Passes
-from statekeep.run.history import History, log
+from statekeep.run.history import History
 from statekeep.run.journal import Ending, Event, Kind, Site
 from statekeep.run.loops import Loops
 from statekeep.run.measurements import Measurer

@@ -6,7 +6,7 @@ from typing import Any
 from statekeep.adapters import table as adapters
 from statekeep.distributed.group import Group
 from statekeep.distributed.transports import jax
-from statekeep.distributed.transports.table import default_group
+from statekeep.distributed.transports.torch import default_group
 from statekeep.objects.capture import walk
 from statekeep.run.settings import Settings
 from statekeep.snapshot import tree as trees

@@ -1,26 +1,24 @@
-"""A run's folder: which step to resume, what to call the next, and which to remove. Only rank 0 uses this."""
+"""A run's folder: its own steps, what to call the next, and which to remove. Only rank 0 uses this."""
 
 import collections
 import contextlib
 import itertools
-import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 
-from statekeep.errors import CheckpointError, CorruptCheckpointError, FormatError, listing, printable, warn
+from statekeep.errors import CheckpointError, FormatError, log, printable, warn
 from statekeep.native import commit, steps
 from statekeep.native import folder as folders
 from statekeep.native.manifest import ENCRYPTED, FolderManifest, StepRecord
 from statekeep.native.steps import StoredStep
-from statekeep.run.earlier_work import signs_of_earlier_work
+from statekeep.run import choosing
+from statekeep.run.choosing import Candidates
 from statekeep.run.retention import Keep, kept_by_comparison, to_prune
 from statekeep.storage.base import Lock, Path
-
-log = logging.getLogger("statekeep")
 
 LOCK = ".statekeep-run.lock"
 
@@ -46,12 +44,13 @@ def lock_run(folder: Path) -> Lock:
     return lock
 
 
-class Candidates(msgspec.Struct):
-    """Rank 0 sends this to the others."""
-
-    names: list[str]
-    """The folders to try to resume from, in order. None means a fresh start."""
-    records: list[StepRecord]
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[Lock]:
+    lock = lock_run(folder)
+    try:
+        yield lock
+    finally:
+        lock.release()
 
 
 class Labels(NamedTuple):
@@ -124,48 +123,10 @@ class History:
 
     def candidates(self, resume: str | int | bool) -> Candidates:
         """After `scan`."""
-        found, order = self._at_start, self._order(resume)
-        if not order and not found.is_empty:
-            self.raise_none_loads({})
-        if order and resume == "latest":
-            _warn_of_later_steps_from_other_runs(found, order[0])
-        if not order and resume is not False and (signs := signs_of_earlier_work(found)):
-            warn(
-                f"{self.folder} has no step to resume, so the run starts from 0. But it holds earlier work:\n"
-                f"{listing(signs)}\nIf a copy broke off, finish it. To go on from a checkpoint that is no step, "
-                "call statekeep.restore before entering the run. To start afresh without this warning, move these away."
-            )
-        # If a step turns out to be damaged, a copy of it is as good.
-        order = [each for step in order for each in (step, *(d for d in found.duplicates if d.save == step.save))]
-        return Candidates([step.place.name for step in order], [step.record for step in order])
-
-    def _order(self, resume: str | int | bool) -> list[StoredStep]:
-        found = self._at_start
-        if resume is False:
-            if not found.is_empty:
-                raise CheckpointError(f"{self.folder} holds steps, and resume is False. Use a new folder.")
-            return []
-        if resume == "latest":
-            return found.steps[::-1]
-        if resume == "best":
-            order = steps.ranked(found.steps, self._keep.metric, self._keep.mode)
-            if found.steps and not order:
-                raise CheckpointError(f'{self.folder} has no step with a ranking metric, so none is "best".')
-        elif not (order := [step for step in found.steps if step.number == resume]):
-            raise CheckpointError(
-                f"{self.folder} has no step {resume}. Its whole steps: {steps.list_numbers(found.steps)}."
-            )
-        return order
+        return choosing.candidates(self.folder, self._at_start, resume, self._keep)
 
     def raise_none_loads(self, failures: dict[str, str]) -> None:
-        """`failures` has the error of each folder that was tried."""
-        reasons = [*failures.values(), *(str(error) for _, error in self._at_start.damaged)]
-        reasons += [f"{place} is set aside; see its {steps.SET_ASIDE}." for place in self._at_start.set_aside]
-        lines = "\n".join(f"  {reason.splitlines()[0]}" for reason in reasons[:10])
-        raise CorruptCheckpointError(
-            f"{self.folder} holds steps, and none that was asked for loads:\n{lines}\n"
-            "Repair one, or use a new folder to start afresh."
-        )
+        raise choosing.none_loads(self.folder, self._at_start, failures)
 
     def note_resumed(
         self, name: str, failures: dict[str, str], with_nan: list[str] | None, *, is_read_in_place: bool = True
@@ -395,16 +356,6 @@ class History:
         if topic not in self._has_warned_of:
             self._has_warned_of.add(topic)
             warn(message)
-
-
-def _warn_of_later_steps_from_other_runs(found: steps.Scan, latest: StoredStep) -> None:
-    for step in found.not_counted[::-1]:
-        if step.number > latest.number and step.record.run_id != latest.record.run_id:
-            warn(
-                f"{step.place} is step {step.number} of another run, so this one resumes from its own step "
-                f"{latest.number}. To go on from the other, put it in a new folder and run there."
-            )
-            return
 
 
 def _is_unchanged(step: StoredStep) -> bool:

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from statekeep.errors import listing
-from statekeep.run.history import log
+from statekeep.errors import listing, log
 
 
 def log_differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -49,7 +49,7 @@ class Observer:
         """True asks for a save, which waits for pending gradients as one that `every` asks for does."""
         return False
 
-    def after_save_point(self, progress: Progress, moment: Moment, *, has_saved: bool) -> None:
+    def after_save_point(self, progress: Progress, *, has_saved: bool) -> None:
         """Not called if the run exits at this save point."""
 
     def note_leaving(self, progress: Progress, error: BaseException | None) -> None:

@@ -20,7 +20,7 @@ from statekeep.run import probe_messages as messages
 from statekeep.run.observer import Moment, Observer, RunView
 from statekeep.run.probe_messages import Entered, Event, Failed, Finished, Halt, Hashes, Kind, Orders, Point, Stopped
 from statekeep.run.record import Progress
-from statekeep.run.retention import Keep
+from statekeep.run.retention import Keep, has_rule
 from statekeep.run.save_points import STOPPED
 from statekeep.run.settings import Settings
 from statekeep.storage.base import Path
@@ -151,7 +151,7 @@ class Probe(Observer):
             return None
         return signal.Signals(signal.SIGTERM if signal.SIGTERM in signals else signals[0])
 
-    def after_save_point(self, progress: Progress, moment: Moment, *, has_saved: bool) -> None:
+    def after_save_point(self, progress: Progress, *, has_saved: bool) -> None:
         if self._wants_save and has_saved:
             self._run.wait()
             self._wants_save, self._saved = False, (progress.step, self._kind)
@@ -206,6 +206,6 @@ class Probe(Observer):
 
 def _bounded(keep: Keep) -> Keep:
     """The program's own rules if it has any, since it may read the steps that they keep."""
-    if (keep.last, keep.best, keep.every) != (None, None, None):
+    if has_rule(keep):
         return keep
     return dataclasses.replace(keep, last=_STEPS_KEPT, best=1 if keep.metric else None)

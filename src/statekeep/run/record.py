@@ -29,10 +29,6 @@ class LoopAddress(NamedTuple):
     def next_loop(self) -> "LoopAddress":
         return self._replace(loop=self.loop + 1)
 
-    def is_same_line_as(self, other: "LoopAddress") -> bool:
-        """Whether the two are one loop in the program's text, perhaps in different epochs."""
-        return (self.in_epoch, self.loop) == (other.in_epoch, other.loop)
-
     def to_state(self) -> tuple[int, ...]:
         return tuple(map(int, self))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from statekeep.api.reading import read_with, restore_together
 from statekeep.distributed.group import Group
 from statekeep.distributed.shares import Shares
-from statekeep.errors import FormatError, MismatchError, UnsupportedValueError, listing, printable, warn
+from statekeep.errors import FormatError, MismatchError, UnsupportedValueError, listing, log, printable, warn
 from statekeep.native.steps import LATER_KEY, RUN_KEY, StoredStep, without_run
 from statekeep.objects import apply, growth, hints
 from statekeep.objects.build import Builder
@@ -19,7 +19,6 @@ from statekeep.objects.ledger import Findings
 from statekeep.objects.match import Match, match
 from statekeep.run import metadata, other_layout
 from statekeep.run.earlier_weights import as_at_the_save_point
-from statekeep.run.history import log
 from statekeep.run.record import Progress, RankRecord, Resumed
 from statekeep.run.settings import Settings
 from statekeep.run.state.fingerprints import fingerprints_of
@@ -28,7 +27,7 @@ from statekeep.snapshot import selection
 from statekeep.snapshot import tree as trees
 from statekeep.snapshot.origin import Origin
 from statekeep.snapshot.renaming import renamed, renamer
-from statekeep.snapshot.selection import NameFilter
+from statekeep.snapshot.selection import NameFilter, renamed_branch
 from statekeep.snapshot.tree import Branch, Node, Snapshot, key_name, prefix_of
 
 LEAVE_ALONE: Node = object()
@@ -111,8 +110,8 @@ class Restorer:
                 rename = renamer(self._settings.rename)
                 record.notes.switched = {rename(name): on for name, on in record.notes.switched.items()}
                 for facts, _ in record.loaders:
-                    if (name := facts.name) is not None:  # A pattern may be for the entry, or for those below it.
-                        facts.name = rename(name) if rename(name) != name else rename(f"{name}/").removesuffix("/")
+                    if facts.name is not None:
+                        facts.name = renamed_branch(rename, facts.name)
             if group.rank == 0:
                 metadata.log_differences(stored.metadata, self._settings.metadata)
             return dataclasses.replace(resumed, cast=report.cast)

@@ -12,12 +12,14 @@ from statekeep.errors import (
     CheckpointWarning,
     CorruptCheckpointError,
     UnsupportedValueError,
+    log,
     printable,
 )
 from statekeep.native import steps
 from statekeep.native.manifest import StepRecord
 from statekeep.native.steps import StoredStep
-from statekeep.run.history import Candidates, History, log
+from statekeep.run.choosing import Candidates
+from statekeep.run.history import History
 from statekeep.run.nan_alarm import NanAlarm
 from statekeep.run.record import Resumed
 from statekeep.run.restorer import Restorer

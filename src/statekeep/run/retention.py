@@ -47,6 +47,14 @@ class Keep:
             raise ValueError('Keep\'s best needs a metric to rank by, such as metric="val_loss".')
 
 
+def has_rule(keep: Keep) -> bool:
+    return (keep.last, keep.best, keep.every) != (None, None, None)
+
+
+def _milestones(keep: Keep, steps: Sequence[StoredStep]) -> set[StoredStep]:
+    return {step for step in steps if keep.every and step.number % keep.every == 0}
+
+
 def kept_by_comparison(keep: Keep, steps: Sequence[StoredStep]) -> set[StoredStep]:
     """The steps that survive for how they compare with the others. `steps` is oldest first, and not empty."""
     last_written = max(steps, key=lambda step: step.record.serial)  # Its number may have gone backwards.
@@ -71,16 +79,16 @@ def _without_nan(steps: Sequence[StoredStep], last_written: StoredStep) -> Itera
 
 
 def to_prune(keep: Keep, steps: Sequence[StoredStep]) -> list[StoredStep]:
-    if not steps or (keep.last is None and keep.best is None and keep.every is None):
+    if not steps or not has_rule(keep):
         return []
-    kept = kept_by_comparison(keep, steps)
-    return [step for step in steps if step not in kept and not (keep.every and step.number % keep.every == 0)]
+    kept = kept_by_comparison(keep, steps) | _milestones(keep, steps)
+    return [step for step in steps if step not in kept]
 
 
 def best_and_milestones(keep: Keep, steps: Sequence[StoredStep]) -> set[StoredStep]:
-    keeps_all = keep.last is None and keep.best is None and keep.every is None
+    keeps_all = not has_rule(keep)
     ranking = dataclasses.replace(keep, best=1) if keeps_all and keep.metric else keep  # So that `run.best` is right.
-    return {*_best(ranking, steps), *(step for step in steps if keep.every and step.number % keep.every == 0)}
+    return {*_best(ranking, steps), *_milestones(keep, steps)}
 
 
 def never_skipped(keep: Keep, steps: Sequence[StoredStep]) -> set[StoredStep]:

@@ -84,7 +84,7 @@ class SavePoints:
                 self._signals.note_saved()
                 self.has_exited = True
                 raise SystemExit(status)
-        self._observer.after_save_point(progress, moment, has_saved=saves)
+        self._observer.after_save_point(progress, has_saved=saves)
         self._gradients.begin_item()
 
     def _exit_status(self, stops: bool) -> int:

@@ -15,7 +15,7 @@ from statekeep.distributed import save as joint
 from statekeep.distributed import shared_folder
 from statekeep.distributed.group import Group
 from statekeep.distributed.save import JointSave
-from statekeep.errors import printable
+from statekeep.errors import log, printable
 from statekeep.native.destination import Destination
 from statekeep.native.folder_writer import LinkSource
 from statekeep.native.steps import LATER_KEY, RUN_KEY, StoredStep
@@ -23,7 +23,7 @@ from statekeep.objects.capture import Walked, capture, to_snapshot
 from statekeep.objects.roles import describer
 from statekeep.run.checkpointer import Checkpointer
 from statekeep.run.earlier_weights import Changes, EarlierWeights, agree_on_changes, showing
-from statekeep.run.history import LOCK, History, Labels, NextSave, log
+from statekeep.run.history import LOCK, History, Labels, NextSave
 from statekeep.run.nan_alarm import NanAlarm
 from statekeep.run.record import Notes, Progress, RankRecord, Resumed
 from statekeep.run.restorer import Restorer, is_made_by, warn_of_lost_objects

@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from statekeep.errors import MismatchError, printable, warn
@@ -54,6 +54,11 @@ class NameFilter:
             if key not in self._used:
                 self._used.add(key)
                 warn(f'{key[0]}="{key[1]}" matches nothing. Names are paths, like "model/fc.weight".')
+
+
+def renamed_branch(rename: Callable[[str], str], name: str) -> str:
+    """A pattern may be written for the entry, or for those below it."""
+    return new if (new := rename(name)) != name else rename(f"{name}/").removesuffix("/")
 
 
 def _compile(option: str, patterns: str | Iterable[str]) -> dict[tuple[str, str], re.Pattern[str]]:

@@ -13,8 +13,8 @@ from accelerate.scheduler import AcceleratedScheduler
 from statekeep.adapters.accelerate import private
 from statekeep.adapters.accelerate.progress import Progress
 from statekeep.adapters.base import LiveBranch, MatchContext, Refused, Role
-from statekeep.adapters.torch.modules import Model
 from statekeep.adapters.torch.optimizer import parameters_of
+from statekeep.adapters.torch.training import Model
 from statekeep.snapshot.tree import prefix_of
 
 _ENGINES = {DistributedType.DEEPSPEED: "DeepSpeed", DistributedType.MEGATRON_LM: "Megatron-LM"}

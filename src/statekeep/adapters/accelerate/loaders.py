@@ -27,16 +27,9 @@ from statekeep.adapters.accelerate.delivery import Delivery, Dispatch
 from statekeep.adapters.accelerate.finding import accelerators_of
 from statekeep.adapters.generators import Seeds
 from statekeep.adapters.loaders import Loader, Pass, SeekableLoader, scratch_copy
+from statekeep.adapters.torch.batches import Batches, BatchRequest, BatchRequests, has_generator
 from statekeep.adapters.torch.generators import draw_seed
-from statekeep.adapters.torch.loader import (
-    AnyDataLoader,
-    Batches,
-    BatchRequest,
-    BatchRequests,
-    MapStyle,
-    has_generator,
-    samplers_of,
-)
+from statekeep.adapters.torch.loader import AnyDataLoader, MapStyle, samplers_of
 from statekeep.errors import warn
 
 _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)

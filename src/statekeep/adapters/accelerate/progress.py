@@ -9,7 +9,7 @@ from accelerate.data_loader import DataLoaderAdapter
 from statekeep.adapters.accelerate import private
 from statekeep.adapters.accelerate.loaders import all_samplers, seedable_samplers
 from statekeep.adapters.protocols import PerRankStateful
-from statekeep.adapters.torch.loader import has_generator
+from statekeep.adapters.torch.batches import has_generator
 
 _COUNT_AT_FIRST_LOAD: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 """How many loaders an `Accelerator` had prepared by then."""

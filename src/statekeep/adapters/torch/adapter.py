@@ -18,6 +18,7 @@ from statekeep.adapters.torch import (
     placeholders,
     schedulers,
     tensors,
+    training,
 )
 from statekeep.adapters.torch.sharded_tensors import SHARDED_TENSOR, is_sharded_tensor
 from statekeep.adapters.training import TrainingObject
@@ -60,8 +61,7 @@ class TorchAdapter(Adapter):
     def from_tagged(self, value: Tagged) -> Any:
         try:
             if value.tag == "torch.dtype":
-                found = vars(torch).get(value.value.removeprefix("torch."))
-                return found if isinstance(found, torch.dtype) else None
+                return tensors.dtype_named(value.value.removeprefix("torch."))
             return torch.Size(value.value) if value.tag == "torch.Size" else torch.device(value.value)
         except (RuntimeError, TypeError, AttributeError):  # A device that this build does not know, say.
             return None
@@ -74,7 +74,7 @@ class TorchAdapter(Adapter):
 
     def as_training_object(self, value: Any) -> TrainingObject | None:
         if isinstance(value, torch.nn.Module):
-            return modules.Model(value)
+            return training.Model(value)
         return optimizer.Groups(value) if isinstance(value, torch.optim.Optimizer) else None
 
     def watch_gradients(self, find_objects: Callable[[], Sequence[Any]]) -> Gradients:

@@ -97,4 +97,4 @@ def _settings(packed: torch.Tensor) -> dict[str, Any]:
 
 def _is_dtype(name: object) -> bool:
     """bitsandbytes would look any other name up in `torch`, too."""
-    return isinstance(vars(torch).get(str(name)), torch.dtype)
+    return tensors.dtype_named(str(name)) is not None

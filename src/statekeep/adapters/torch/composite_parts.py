@@ -120,7 +120,7 @@ def _subclass(parts: Parts, known: Mapping[str, Any]) -> torch.Tensor:
 def _from_attributes(cls: Any, parts: Parts, attributes: dict[str, Any]) -> torch.Tensor:
     """As `torch.load` makes it."""
     device = next((item.device for item in attributes.values() if torch.is_tensor(item)), "cpu")
-    if not isinstance(dtype := vars(torch).get(parts["dtype"].removeprefix("torch.")), torch.dtype):
+    if (dtype := tensors.dtype_named(parts["dtype"].removeprefix("torch."))) is None:
         raise ValueError(f"PyTorch has no {parts['dtype']}")
     made: torch.Tensor = private.empty_wrapper(cls, parts["shape"], parts["stride"], dtype, device)
     if cls.__setstate__ is torch.Tensor.__setstate__:

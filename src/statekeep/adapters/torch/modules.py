@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ from statekeep.adapters.torch.fsdp1 import model as fsdp1
 from statekeep.adapters.torch.metrics import values as metrics
 from statekeep.adapters.torch.module_names import Names, dotted
 from statekeep.adapters.torch.wrappers import without_wrappers
-from statekeep.adapters.training import TrainingObject
 from statekeep.snapshot import running
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.tree import prefix_of
@@ -165,48 +164,6 @@ def _resize(tensor: torch.Tensor, like: torch.Tensor) -> None:
     """The tensor keeps its identity, since an optimizer may hold it."""
     if (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
         tensor.grad, tensor.data = None, torch.empty_like(like, device=tensor.device)
-
-
-class Model(TrainingObject):
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
-
-    def layout(self, weights: Sequence[Any]) -> list[list[int]]:
-        return [[len(self.weights()), len(list(self._module.buffers()))]]
-
-    def weights(self) -> list[Any]:
-        return list(self._module.parameters())
-
-    def synchronised_weights(self) -> list[tuple[Any, int]]:
-        return [
-            (weight, wrapper.process_group.size())
-            for wrapper in self._module.modules()
-            if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel)
-            for name, weight in wrapper.module.named_parameters()
-            if name not in wrapper.parameters_to_ignore
-        ]
-
-    def named_tensors(self) -> dict[str, Any]:
-        tensors = (*self._module.named_parameters(), *self._module.named_buffers())
-        return {without_wrappers(name): tensor for name, tensor in tensors}
-
-    def trained_tensors(self) -> list[Any]:
-        return [*(weight for weight in self.weights() if weight.requires_grad), *self._module.buffers()]
-
-    def switches(self) -> dict[str, bool]:
-        return {name: getattr(owner, attribute) for name, owner, attribute in self._switches()}
-
-    def set_switches(self, switches: Mapping[str, bool]) -> None:
-        for name, owner, attribute in self._switches():
-            if name in switches and getattr(owner, attribute) != switches[name]:
-                setattr(owner, attribute, switches[name])
-
-    def _switches(self) -> Iterator[tuple[str, Any, str]]:
-        module = self._module
-        for attribute, owners in ("training", module.named_modules()), ("requires_grad", module.named_parameters()):
-            yield from (
-                (without_wrappers(f"{name}.{attribute}").lstrip("."), owner, attribute) for name, owner in owners
-            )
 
 
 def _state_dict(module: torch.nn.Module) -> dict[str, Any]:

@@ -36,10 +36,16 @@ def numpy_dtype(dtype: torch.dtype) -> DType:
 
 
 @functools.cache
+def dtype_named(name: str) -> torch.dtype | None:
+    """A name from a file must reach nothing else in `torch`."""
+    found = vars(torch).get(name)
+    return found if isinstance(found, torch.dtype) else None
+
+
 def torch_dtype(dtype: DType) -> torch.dtype | None:
     check_version()
-    found = vars(torch).get(dtypes.name_of(dtype))
-    return found if isinstance(found, torch.dtype) and found.itemsize == dtype.itemsize else None
+    found = dtype_named(dtypes.name_of(dtype))
+    return found if found is not None and found.itemsize == dtype.itemsize else None
 
 
 def is_distributed(tensor: object) -> bool:

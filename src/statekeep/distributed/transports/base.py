@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from statekeep.errors import CheckpointError
+
 T = TypeVar("T")
 
 CALLER_CHANNEL = 0
@@ -50,6 +52,11 @@ class Transport(abc.ABC):
     """Why the ranks can no longer be trusted to be at the same call."""
     allows_threads = True
     saves_begun = lasting_channels_taken = 0
+
+    def give_up(self, purpose: str, cause: str) -> CheckpointError:
+        """Mark it as broken, and return the error to raise."""
+        self.broken = f"could not {purpose}: {cause}"
+        return CheckpointError(f"The ranks {self.broken}")
 
     @abc.abstractmethod
     def send(self, channel: int, to: int, data: bytes) -> None: ...

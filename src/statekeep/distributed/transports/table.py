@@ -1,7 +1,5 @@
 """Every kind of group."""
 
-from typing import Any
-
 from statekeep.distributed.transports import jax, mpi, torch
 from statekeep.distributed.transports.base import Transport
 
@@ -19,8 +17,3 @@ def transport_for(group: object) -> Transport:
         found = repr(group) if isinstance(group, str) else f"a {type(group).__name__}"
         raise TypeError(f"group must be {', or '.join(TRANSPORTS)}, not {found}.")
     return transport
-
-
-def default_group() -> Any:
-    """The group that a run uses when it is given none."""
-    return torch.default_group()

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from statekeep.api.background import queue_for
@@ -13,9 +13,10 @@ from statekeep.api.save import save_folder
 from statekeep.distributed.group import Group
 from statekeep.distributed.save import JointSave
 from statekeep.distributed.transports.torch import default_group
-from statekeep.errors import MismatchError, listing
+from statekeep.errors import MismatchError, name_listing
 from statekeep.formats.opening import open_snapshot
 from statekeep.integrations.lightning import private
+from statekeep.integrations.lightning.replacing import finish_killed_swap, replacing
 from statekeep.native import folder as folders
 from statekeep.native.commit import Transaction
 from statekeep.native.destination import Destination
@@ -26,7 +27,6 @@ from statekeep.run.checkpointer import FileCheckpointer
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.base import Path, as_path
-from statekeep.storage.local import system
 from statekeep.storage.locating import Location, locate
 
 
@@ -45,6 +45,7 @@ class FolderCheckpointer(FileCheckpointer):
             return snapshot
 
         def has_another_kind() -> bool:
+            finish_killed_swap(path)
             return os.path.isfile(path) or private.is_lightnings_folder(path)
 
         is_in_the_way = group.on_leader("look at the destination", has_another_kind, bool)
@@ -59,6 +60,7 @@ class FolderCheckpointer(FileCheckpointer):
             place = locate(path)
             self.wait()
             queue_for(place).wait()  # Another checkpointer may be writing it.
+            finish_killed_swap(path)
             if private.is_lightnings_folder(path) or _is_pytorchs_file(path):
                 return None
             with open_snapshot(place) as stored:
@@ -69,7 +71,7 @@ class FolderCheckpointer(FileCheckpointer):
     def restore_shards(self, target: object, path: str, root: str | None, *, strict: bool = True) -> None:
         """As in `load_state_dict`, another shape is an error even without `strict`."""
         if mismatched := restore(target, path, root=root, strict=strict, group=default_group()).mismatched:
-            raise MismatchError(f"{path} has other shapes for these:\n{listing([(name, '') for name in mismatched])}")
+            raise MismatchError(f"{path} has other shapes for these:\n{name_listing(mismatched)}")
 
     def remove(self, path: Location) -> None:
         place, earlier = as_path(locate(path), "Removing a checkpoint"), self._write
@@ -103,27 +105,3 @@ def _remove_folder(folder: Path) -> None:
             transaction.remove(folders.read_manifest(folder, folders.SaveId, None, needs_key=False).save)
     elif private.is_lightnings_folder(str(folder)):
         shutil.rmtree(str(folder))
-
-
-@contextlib.contextmanager
-def replacing(path: str, group: Group) -> Iterator[str]:
-    """No rename swaps a file and a folder. So this gives a path beside the old checkpoint, and then swaps them."""
-    new, old = f"{path}.statekeep-new", f"{path}.statekeep-old"
-
-    def swap() -> None:
-        _delete(old)
-        os.rename(path, old)
-        os.rename(new, path)
-        system.sync_folder(os.path.dirname(os.path.abspath(path)))
-        _delete(old)
-
-    group.on_leader("clear what a killed save left", lambda: _delete(new), type(None))
-    yield new
-    group.on_leader("replace the checkpoint", swap, type(None))
-
-
-def _delete(path: str) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path)
-    elif os.path.lexists(path):
-        os.unlink(path)

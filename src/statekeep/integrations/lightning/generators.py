@@ -110,11 +110,9 @@ class Generators(packages.Callback):
 
     def state_dict(self) -> dict[str, Any]:
         earlier = self._after_last_batch or (self._before_this_batch if self._batch.is_under_way else None)
-        states = [earlier or adapters.generator_states()]
-        group = default_group()
-        if group is not None:  # Every rank is asked, and only rank 0's answer is written.
-            states *= group.size()
-            torch.distributed.all_gather_object(states, states[0])
+        own = earlier or adapters.generator_states()
+        # Every rank is asked, and only rank 0's answer is written.
+        states = [own] if ranks.count() == 1 else ranks.of_all(own)
         return {"ranks": apply_to_collection(states, np.ndarray, _as_tensor)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

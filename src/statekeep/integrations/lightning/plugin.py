@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from statekeep.errors import UnsupportedValueError
+from statekeep.errors import UnsupportedValueError, log
 from statekeep.integrations.lightning import hyperparameters, packages, private, readers, rebuilding
 from statekeep.integrations.lightning.folders import FolderCheckpointer
 from statekeep.integrations.torch_files import survives_torch_format
 from statekeep.native.manifest import FORMAT_NAME
-from statekeep.run.history import log
 
 _STOCK_CLI = (
     "statekeep: Lightning's own LightningCLI gives --ckpt_path to torch.load, which cannot read these checkpoints. "

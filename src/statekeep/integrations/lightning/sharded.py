@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from statekeep.distributed.group import Group
-from statekeep.integrations.lightning import folders, plugin, private
+from statekeep.integrations.lightning import plugin, private
 from statekeep.integrations.lightning.plugin import CheckpointIO
+from statekeep.integrations.lightning.replacing import replacing
 
 
 def holds_shards(value: object) -> bool:
@@ -46,7 +47,7 @@ def save(io: CheckpointIO, strategy: Any, state: dict[Any, Any], models: Mapping
         }
         plugin.save_shards(io, own, models, path)
     elif strategy.is_global_zero and private.is_lightnings_folder(path):
-        with folders.replacing(path, Group()) as beside:
+        with replacing(path, Group()) as beside:
             io.save_checkpoint(state, beside)
             io.wait()
     elif strategy.is_global_zero:

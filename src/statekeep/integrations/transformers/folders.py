@@ -10,11 +10,10 @@ import re
 import shutil
 
 from statekeep.api.inspect import verify
-from statekeep.errors import CheckpointError, CorruptCheckpointError, FormatError, damaged, parsing, printable
+from statekeep.errors import CheckpointError, CorruptCheckpointError, FormatError, damaged, log, parsing, printable
 from statekeep.formats.huggingface import STOCK_UNFINISHED, TRAINER_STATE, TRAINER_STEP
 from statekeep.native import file_sums
 from statekeep.native.steps import SET_ASIDE
-from statekeep.run.history import log
 from statekeep.storage.local import system
 from statekeep.storage.local.path import LocalPath
 
@@ -45,7 +44,7 @@ class OutputFolder:
                 old.rename(checkpoint)  # The job was killed before its successor got the name.
         for prefix in (_UNFINISHED, _REPLACED, _REMOVED):
             for leftover in self._checkpoints(prefix):
-                _delete(leftover)
+                system.remove(leftover)
 
     def close(self) -> None:
         self._lock.release()
@@ -96,7 +95,7 @@ class OutputFolder:
         draft.rename(checkpoint)
         system.sync_folder(str(self.path))
         if replaced is not None:
-            _delete(replaced)
+            system.remove(replaced)
         self._committed = checkpoint, _times_written(checkpoint)
         return checkpoint
 
@@ -116,7 +115,7 @@ class OutputFolder:
         kept = {newest.name, os.path.basename(best or "")}
         for checkpoint in [path for path in own if path.name not in kept][: max(0, len(own) - limit)]:
             self._lock.check()
-            _delete(checkpoint.rename(self.path / (_REMOVED + checkpoint.name)))
+            system.remove(checkpoint.rename(self.path / (_REMOVED + checkpoint.name)))
             log.info("statekeep: removed %s", printable(checkpoint))
 
     # Resuming.
@@ -182,10 +181,3 @@ def _sync_tree(top: pathlib.Path) -> None:
             with open(os.path.join(folder, name), "rb+") as file:
                 system.sync_file(file.fileno())
         system.sync_folder(folder)
-
-
-def _delete(folder: pathlib.Path) -> None:
-    if folder.is_symlink():
-        folder.unlink()
-    else:
-        shutil.rmtree(folder)

@@ -14,11 +14,10 @@ from transformers.trainer_callback import ExportableState
 
 from statekeep.adapters.base import Role
 from statekeep.adapters.samples import sample_hash
-from statekeep.errors import printable, warn
+from statekeep.errors import log, printable, warn
 from statekeep.integrations.transformers import attributes
 from statekeep.integrations.transformers.attributes import Attribute, Kind, Path
 from statekeep.objects.capture import walk
-from statekeep.run.history import log
 from statekeep.run.state.fingerprints import fingerprints_of
 from statekeep.run.state.frozen import freeze, thaw
 from statekeep.snapshot import tree as trees

@@ -40,7 +40,7 @@ class Place:
     own_state: dict[str, Stored]
     model_settings: dict[str, bool | float]
     of_rank: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """Its buffers, and how its DDP wrapper stands."""
+    """How its model and optimizer differ from rank 0's, and how its DDP wrapper stands."""
 
     @staticmethod
     def file_name(rank: int) -> str:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, Trainer
 from statekeep.api.background import Write, free_spare_buffers, queue_for
 from statekeep.api.trainable import trainable
 from statekeep.distributed.group import Group
-from statekeep.errors import printable
+from statekeep.errors import log, printable
 from statekeep.formats import writing
 from statekeep.formats.huggingface import TRAINER_STATE
 from statekeep.integrations.torch_files import is_ordinary_tensor, survives_torch_format
@@ -24,7 +24,6 @@ from statekeep.native.destination import Destination
 from statekeep.native.manifest import FORMAT_NAME
 from statekeep.objects.capture import capture
 from statekeep.run.checkpointer import Checkpointer
-from statekeep.run.history import log
 from statekeep.runtime.collector import gc_paused
 from statekeep.snapshot.selection import NameFilter
 from statekeep.snapshot.tree import Snapshot

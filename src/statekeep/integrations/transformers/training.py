@@ -10,7 +10,8 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerState
 
 from statekeep.distributed.group import Group
-from statekeep.distributed.transports.table import default_group
+from statekeep.distributed.transports.torch import default_group
+from statekeep.errors import log
 from statekeep.integrations.transformers import private
 from statekeep.integrations.transformers.folders import OutputFolder, check_whole
 from statekeep.integrations.transformers.inexact import warn_of_own_generators
@@ -20,7 +21,6 @@ from statekeep.integrations.transformers.place import Batches, Place
 from statekeep.integrations.transformers.resuming import Resume, Start, layout_of, own_state_of_rank, stateful_callbacks
 from statekeep.integrations.transformers.saving import TrainerCheckpointer
 from statekeep.objects.capture import walk
-from statekeep.run.history import log
 from statekeep.run.observer import Moment, RunView
 from statekeep.run.probe import observer_for_this_process
 from statekeep.run.record import Progress
@@ -186,7 +186,7 @@ class Training(TrainerCallback):
             self._signals.note_saved()
             raise SystemExit(128 + received)
         self.checkpointer.reserve_memory()
-        self._observer.after_save_point(self._progress(), moment, has_saved=self._has_saved_here)
+        self._observer.after_save_point(self._progress(), has_saved=self._has_saved_here)
 
     def _progress(self) -> Progress:
         finished_epochs = self._epoch + (self._moment is Moment.EPOCH_END)

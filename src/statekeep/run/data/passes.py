@@ -8,13 +8,12 @@ from statekeep.adapters import table as adapters
 from statekeep.adapters.generators import same_states
 from statekeep.adapters.loaders import Loader
 from statekeep.distributed.group import Group
-from statekeep.errors import MismatchError
+from statekeep.errors import MismatchError, log
 from statekeep.run.data import resumable
 from statekeep.run.data.hidden_state import HiddenState
 from statekeep.run.data.known import Known, KnownLoaders
 from statekeep.run.data.resumable import Resumable
 from statekeep.run.data.stream import warn_of_another_order
-from statekeep.run.history import log
 from statekeep.run.record import Progress, RankRecord, Slot
 from statekeep.run.state import small_values
 from statekeep.run.state.parts import Parts

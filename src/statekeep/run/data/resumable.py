@@ -12,7 +12,7 @@ from statekeep.adapters.generators import Seeds
 from statekeep.adapters.loaders import Loader, Pass, SeekableLoader
 from statekeep.adapters.protocols import PerRankStateful
 from statekeep.adapters.samples import spread_hash
-from statekeep.distributed.transports.table import default_group
+from statekeep.distributed.transports.torch import default_group
 from statekeep.run.data.stream import END, Stream, Trail, does_not_fit, warn_of_another_order
 
 T = TypeVar("T")

@@ -15,8 +15,7 @@ import msgspec
 from statekeep.adapters.generators import Use
 from statekeep.adapters.loaders import Loader, Pass
 from statekeep.adapters.samples import sample_hash
-from statekeep.errors import MismatchError, warn
-from statekeep.run.history import log
+from statekeep.errors import MismatchError, log, warn
 from statekeep.run.state.frozen import freeze, thaw
 
 END: Any = object()

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from statekeep.adapters import table as adapters
 from statekeep.adapters.gradients import Gradients
 from statekeep.distributed.group import Group
-from statekeep.errors import warn
-from statekeep.run.history import log
+from statekeep.errors import log, warn
 from statekeep.run.journal import Ending, Event, Journal, Kind, Site, Stretch
 from statekeep.run.record import LoopAddress, Progress, Resumed
 from statekeep.run.replay.recorder import Recorder

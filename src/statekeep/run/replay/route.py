@@ -27,6 +27,10 @@ class Call(NamedTuple):
     limit: int | None
     step_read: StepRead
 
+    @property
+    def is_one_pass(self) -> bool:
+        return self.kind is Kind.BATCHES and self.limit is None
+
 
 class Action(enum.Enum):
     SKIP = enum.auto()
@@ -151,12 +155,11 @@ class JournalRoute(Route):
         return None if self.is_at_its_end() else self._events[self._next].before
 
     def intent_of_opening(self, first: Call) -> Intent:
-        is_one_pass = first.kind is Kind.BATCHES and first.limit is None
         loop = self._first_loop
         comes_again = any(
             event is not loop and not event.in_epoch and event.site == loop.site for event in self._events
         )
-        if is_one_pass or (comes_again and loop.kind is not Kind.EPOCHS):
+        if first.is_one_pass or (comes_again and loop.kind is not Kind.EPOCHS):
             return Intent.REPEATS
         has_asked = first.step_read is not StepRead.NOWHERE and not self._opening.has_own_loop
         is_the_same = comes_again or (loop.site == first.site and not has_asked)
@@ -198,6 +201,5 @@ class AddressRoute(Route):
         return Stretch(freeze(generators)) if is_top_of_epoch and generators else None
 
     def intent_of_opening(self, first: Call) -> Intent:
-        is_one_pass = first.kind is Kind.BATCHES and first.limit is None
-        repeats = is_one_pass and self._record.loaders and self._goal.loop > 0 and not self._goal.in_epoch
+        repeats = first.is_one_pass and self._record.loaders and self._goal.loop > 0 and not self._goal.in_epoch
         return Intent.REPEATS if repeats else Intent.MAY_DIFFER

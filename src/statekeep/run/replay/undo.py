@@ -8,8 +8,7 @@ import enum
 from typing import NamedTuple
 
 from statekeep.distributed.group import Group
-from statekeep.errors import listing, warn
-from statekeep.run.history import log
+from statekeep.errors import listing, log, name_listing, warn
 from statekeep.run.journal import Opening, Stretch
 from statekeep.run.record import Resumed
 from statekeep.run.restorer import LEAVE_ALONE, Restorer, is_made_by
@@ -86,7 +85,7 @@ class Undo:
 
     def _tell_what_is_kept(self) -> None:
         if self._kept and self._group.rank == 0:
-            rows = listing([(name, "") for name in self._kept])
+            rows = name_listing(self._kept)
             log.warning("statekeep: keeping what the program changed before its first loop:\n%s", rows)
         if resets := [(name, "") for name in self._resets if name in self._kept]:
             warn(
@@ -95,8 +94,7 @@ class Undo:
                 "code is meant for a fresh start only, the resume is not exact: move it before entering the run."
             )
 
-    def put_back(self, resumed: Resumed, *, has_gone_past_the_opening: bool) -> bool:
-        """Returns whether there was anything to put back."""
+    def put_back(self, resumed: Resumed, *, has_gone_past_the_opening: bool) -> None:
         before = self._after_opening
         now = self._read() if has_gone_past_the_opening else before
         changed = self._repeated.union(now.changed_since(before))
@@ -115,7 +113,6 @@ class Undo:
         needs_all, needs_some = map(bool, self._group.maximum(needs_all, bool(wanted)))  # Ranks may have other keys.
         if needs_all or needs_some:
             self._restorer.restore_again(resumed, None if needs_all else wanted, self._kept)
-        return needs_all or needs_some
 
 
 def _was_done_before(name: str, fingerprint: int, plain: dict[str, Node], first: Opening, paths: list[str]) -> bool:

@@ -1,7 +1,6 @@
 """Obey a stop signal with no save once a rank is lost, since the save that the signal asks for can never be made."""
 
 import contextlib
-import logging
 import os
 import sys
 import time
@@ -9,9 +8,8 @@ from collections.abc import Iterator
 
 from statekeep.distributed.group import Group
 from statekeep.distributed.pulse import JointWork, Listener, Pulse
+from statekeep.errors import log
 from statekeep.run.signals.catching import StopSignals
-
-_log = logging.getLogger("statekeep")
 
 _SECONDS_TO_ARRIVE = 3.0
 """Before the ranks have met, none can be told from a dead one. But there is nothing to save yet either."""
@@ -35,7 +33,7 @@ def watching(group: Group, signals: StopSignals) -> Iterator[None]:
             # This is also the error of the program's own `with` block, which is not thrown in here.
             if (error := sys.exc_info()[1]) is not None and error is not earlier_error:
                 if signals.received and isinstance(error, Exception) and (group.is_broken or pulse.lost):
-                    _log.error("statekeep: stopping on the signal with no further save", exc_info=error)
+                    log.error("statekeep: stopping on the signal with no further save", exc_info=error)
                     raise SystemExit(128 + signals.received) from error
                 if not (isinstance(error, SystemExit) and signals.is_exit_agreed):
                     pulse.tell_whether_left(True)
@@ -62,5 +60,5 @@ class _Watch(Listener):
         if pulse.lost is not None:
             self._lost_at = self._lost_at or now
             if now > self._lost_at + _SECONDS_TO_LEAVE:
-                _log.error("statekeep: stopping on the signal with no further save, since %s", pulse.lost)
+                log.error("statekeep: stopping on the signal with no further save, since %s", pulse.lost)
                 os._exit(128 + number)

@@ -47,18 +47,20 @@ class WeightsCopy:
     def earlier_arrays(self, walked: Walked, snapshot_tree: Branch) -> dict[str, Array]:
         """By name, the copies of those of the snapshot's arrays that have changed since."""
         nodes, names = _nodes_by_identity(walked), trees.arrays(snapshot_tree)
-        changed = self._changed(lambda value: nodes.get(_identity(value)), trees.leaves(snapshot_tree), _differ)
-        marked = (pair for mark, copy in self._marked(walked) for pair in _pairs(nodes.get(_identity(mark)), copy))
+        changed = self._changed(lambda value: nodes.get(adapters.identity(value)), trees.leaves(snapshot_tree), _differ)
+        marked = (
+            pair for mark, copy in self._marked(walked) for pair in _pairs(nodes.get(adapters.identity(mark)), copy)
+        )
         pairs = (*changed, *(pair for pair in marked if _differ(*pair)))
         return {names[now]: then for now, then in pairs if now in names}
 
     def _marked(self, walked: Walked) -> Iterator[tuple[shards.Shard[Any], Array]]:
         """Each `Shard` of a model's tensor, with the copy as that part of the larger array."""
         marks = [item for live in walked.live.values() for item in live.items.values() if type(item) is shards.Shard]
-        copies = {_identity(tensor): copy for tensor, copy in self._of_models} if marks else {}
+        copies = {adapters.identity(tensor): copy for tensor, copy in self._of_models} if marks else {}
         for mark in marks:
             trained, index = shards.view_of(mark)
-            if type(copy := copies.get(_identity(trained))) is Array:
+            if type(copy := copies.get(adapters.identity(trained))) is Array:
                 part = copy if index is None else Array.of(copy.pieces[0].view()[index], copy.kind)  # type: ignore[attr-defined]
                 if part.shape == tuple(mark.value.shape):
                     yield mark, shards.placement_of(mark).of(part)
@@ -74,16 +76,12 @@ class WeightsCopy:
             yield from (pair for pair in _pairs(node, copy) if counts(*pair))
 
 
-def _identity(value: Any) -> object:
-    return array_type.identity(value) if (array_type := adapters.array_type(value)) else None
-
-
 def _nodes_by_identity(walked: Walked) -> dict[object, Node]:
     return {
         identity: node
         for branch, live in walked.live.items()
         for value, node in zip(live.items.values(), branch.items.values(), strict=True)
-        if type(node) in (Array, Branch) and (identity := _identity(value)) is not None
+        if type(node) in (Array, Branch) and (identity := adapters.identity(value)) is not None
     }
 
 

@@ -13,11 +13,11 @@ import msgspec
 from statekeep.api.background import WriteQueue, queue_named
 from statekeep.distributed import shared_folder
 from statekeep.distributed.group import Group
-from statekeep.errors import CheckpointError, CorruptCheckpointError, ReplacedError, printable
+from statekeep.errors import CheckpointError, CorruptCheckpointError, ReplacedError, log, printable
 from statekeep.native import commit, copying
 from statekeep.native.manifest import FileRecord
 from statekeep.native.steps import StoredStep
-from statekeep.run.history import History, log
+from statekeep.run.history import History
 from statekeep.run.tier.backlog import Backlog, LocalStep
 from statekeep.run.tier.machine import MachineFolder
 from statekeep.runtime import cpu_time, progress, threads

@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 
 from statekeep.distributed.group import Group
-from statekeep.errors import CheckpointError, warn
+from statekeep.errors import CheckpointError, log, warn
 from statekeep.native.folder import MANIFEST
 from statekeep.native.manifest import StepRecord
 from statekeep.native.steps import StoredStep
-from statekeep.run.history import History, Labels, NextSave, log
+from statekeep.run.history import History, Labels, NextSave
 from statekeep.run.settings import Settings
 from statekeep.run.tier import backlog as backlogs
 from statekeep.run.tier import claim as claims

@@ -3,7 +3,6 @@
 import datetime
 import enum
 import errno
-import logging
 import os
 import random
 import re
@@ -11,14 +10,13 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from statekeep.errors import CheckpointError, require
+from statekeep.errors import CheckpointError, log, require
 from statekeep.runtime import progress, threads
 from statekeep.storage.base import no_guard, patience
 from statekeep.storage.bucket import credentials
 
 T = TypeVar("T")
 
-_log = logging.getLogger("statekeep")
 _jitter = random.SystemRandom()  # The program's own generator must not be touched.
 
 _SECOND = datetime.timedelta(seconds=1)
@@ -103,7 +101,7 @@ class Client:
                     raise OSError(errno.EIO, error.strerror, where) from None
                 if waited > _QUIET_FOR and not has_logged:
                     has_logged = True
-                    _log.warning("statekeep: %s does not answer; trying for %.0f s in all", where, patience.get())
+                    log.warning("statekeep: %s does not answer; trying for %.0f s in all", where, patience.get())
                 threads.sleep(_jitter.uniform(pause / 2, pause))
                 pause = min(2 * pause, 3)
             else:

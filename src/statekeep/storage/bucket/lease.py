@@ -6,12 +6,11 @@ if its holder was a process of this machine that has ended.
 
 import contextlib
 import functools
-import logging
 import os
 import time
 import weakref
 
-from statekeep.errors import CheckpointError
+from statekeep.errors import CheckpointError, log
 from statekeep.runtime import threads
 from statekeep.storage import owner
 from statekeep.storage.base import Lock, impatiently
@@ -36,7 +35,7 @@ def acquire(lease: Object) -> "Lease | None":
             return None
         if first_seen is None:
             first_seen = data
-            logging.getLogger("statekeep").warning("statekeep: waiting up to %.0f s for the lease %s", TERM, lease)
+            log.warning("statekeep: waiting up to %.0f s for the lease %s", TERM, lease)
         elif data != first_seen:
             return None
         threads.sleep(TERM / _LOOKS_PER_TERM)

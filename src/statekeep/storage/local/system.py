@@ -6,6 +6,7 @@ import errno
 import functools
 import mmap
 import os
+import shutil
 import stat
 import struct
 import sys
@@ -23,6 +24,7 @@ NO_LINKS = UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK}
 MOST_BUFFERS = 1024
 
 _ACCESS_LIST = "system.posix_acl_access"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _F_OFD_SETLK = 37  # A Python that was built on an old system lacks the name.
 _OWN_DISKS = frozenset({b"btrfs", b"ext4", b"overlay", b"tmpfs", b"xfs", b"zfs"})
 
@@ -130,6 +132,21 @@ def make_folders(path: str) -> None:
         if not os.path.isdir(path):
             raise NotADirectoryError(errno.ENOTDIR, "A file stands where a folder is needed", path) from None
     sync_folder(parent)
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two files or folders in one step. False where that cannot be done, as on NFS."""
+    if (rename := getattr(_libc(), "renameat2", None)) is None:
+        return False
+    return bool(rename(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0)
+
+
+def remove(path: str | os.PathLike[str]) -> None:
+    """A file, a link or a whole folder, if it is there."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)
 
 
 def copy_permissions(source: str, fd: int) -> None:

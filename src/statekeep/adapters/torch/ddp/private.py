@@ -106,8 +106,8 @@ def buckets_to_come(ddp: Any) -> Buckets | None:
     return [list(itertools.islice(numbers, size)) for size in heard[1]]
 
 
-def lay_out(ddp: Any, buckets: Buckets) -> bool:
-    """Every rank must call this, and gets rank 0's. False if the reducer has its last layout already."""
+def lay_out(ddp: Any, buckets: Buckets) -> None:
+    """Every rank must call this, and gets rank 0's. A reducer that has its last layout already keeps it."""
     messages = iter([[*itertools.chain(*buckets), len(buckets)], list(map(len, buckets))])
 
     def dictate(tensor: torch.Tensor, options: Any) -> Any:
@@ -117,9 +117,7 @@ def lay_out(ddp: Any, buckets: Buckets) -> bool:
 
     ddp.reducer._push_all_rebuilt_params()
     with _broadcasting_through(ddp, dictate):
-        is_done = bool(ddp.reducer._rebuild_buckets())
-    ddp._has_rebuilt_buckets |= is_done
-    return is_done
+        ddp._has_rebuilt_buckets |= bool(ddp.reducer._rebuild_buckets())
 
 
 class _HeardAll(Exception):

@@ -11,7 +11,7 @@ from statekeep.adapters.base import WRAPPED_KEY, Attrs, CustomMatch, Items, Live
 from statekeep.adapters.torch.fsdp1 import finding
 from statekeep.adapters.torch.optimizer import flat, kinds, record, zero
 from statekeep.adapters.torch.optimizer.classes import Classes
-from statekeep.adapters.torch.optimizer.live import groups_of, parameters_of, states_of
+from statekeep.adapters.torch.optimizer.live import drop_orphaned_slots, groups_of, parameters_of
 from statekeep.adapters.torch.optimizer.match import OptimizerMatch
 from statekeep.adapters.torch.optimizer.objects import Objects
 from statekeep.adapters.torch.optimizer.spread import Spread, SpreadMatch
@@ -99,7 +99,5 @@ class Groups(TrainingObject):
             groups += [dict(groups[0]) for _ in layout[len(groups) :]]
             for group, places in zip(groups, layout, strict=True):
                 group["params"] = [weights[place] for place in places]
-        for state in states_of(self._optimizer):
-            for dropped in set(filter(torch.is_tensor, state)).difference(parameters_of(self._optimizer)):
-                del state[dropped]
+        drop_orphaned_slots(self._optimizer)
         zero.follow_groups(self._optimizer)

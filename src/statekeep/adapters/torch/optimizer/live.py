@@ -69,6 +69,13 @@ def states_of(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
     return list({id(state): state for state in found if isinstance(state, dict)}.values())
 
 
+def drop_orphaned_slots(optimizer: torch.optim.Optimizer) -> None:
+    """Those of parameters that are no longer in its groups."""
+    for state in states_of(optimizer):
+        for dropped in set(filter(torch.is_tensor, state)).difference(parameters_of(optimizer)):
+            del state[dropped]
+
+
 def group_sizes(optimizer: torch.optim.Optimizer) -> list[int]:
     return [len(group["params"]) for group in groups_of(optimizer)]
 

@@ -20,9 +20,7 @@ def follow_groups(optimizer: Any) -> None:
     """Call this on any optimizer whose groups were changed."""
     if _is_one(optimizer):
         private.partition_again(optimizer)
-        state = optimizer.optim.state
-        for dropped in set(filter(torch.is_tensor, state)).difference(live.parameters_of(optimizer.optim)):
-            del state[dropped]
+        live.drop_orphaned_slots(optimizer.optim)
 
 
 def of(optimizer: Any) -> Spread | None:

@@ -5,7 +5,7 @@ import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from statekeep.errors import listing, warn
+from statekeep.errors import name_listing, warn
 from statekeep.formats.common.pickle import ndarrays
 from statekeep.formats.common.pickle.unpickler import Global, Record
 from statekeep.formats.common.unread import warn_of_unread
@@ -48,7 +48,7 @@ class Interpreter:
         value = self.value(raw)
         tree = trees.from_containers(_spread({"": value}) if type(value) is WithSiblings else value)
         if self.unknown:
-            rows = listing([(name, "") for name in self.unknown], 30)
+            rows = name_listing(self.unknown, 30)
             warn(f"{self.where} names classes that statekeep does not know; each is read as its plain fields:\n{rows}")
         seen = set(self._done)
         lost = [name for name, item in self.left_out if _holds_an_array(item, seen)]

@@ -1,94 +1,16 @@
-"""Prune and copy a run's folder from outside the job."""
+"""Copy a run's folder, or one checkpoint, from outside the job."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from statekeep.api.inspect import verify
 from statekeep.errors import CheckpointError, CorruptCheckpointError, FormatError, ReplacedError, missing_file, warn
 from statekeep.formats.opening import open_snapshot
 from statekeep.native import copying, steps
 from statekeep.native import folder as folders
 from statekeep.native.steps import StoredStep
-from statekeep.run.history import History, lock_run
-from statekeep.run.retention import Keep
-from statekeep.snapshot import tree as trees
-from statekeep.snapshot.nan import names_with_nan
-from statekeep.storage.base import Lock, Path
-
-
-def _scan_as_shown(folder: Path) -> steps.Scan:
-    return steps.scan(folder, None, needs_key=False)
-
-
-def is_run(folder: Path) -> bool:
-    if folder.kind() != "folder" or folders.is_checkpoint(folder, folder.names()):
-        return False
-    found = _scan_as_shown(folder)
-    return not found.is_empty or bool(found.without_manifest)
-
-
-class Pruned(NamedTuple):
-    removed: list[StoredStep]
-    kept: list[StoredStep]
-
-
-def prune(
-    folder: Path, key: bytes | None, make_keep: Callable[[list[StoredStep]], Keep], template: str, *, dry_run: bool
-) -> Pruned:
-    """`make_keep` is given the steps, since they record the metric to rank by."""
-    if folder.kind() != "folder":
-        raise CheckpointError(f"{folder} is no run's folder.")
-    with _locked(folder) as lock:
-        if not (found := steps.scan(folder, key, template).steps):
-            raise CheckpointError(f"{folder} holds no steps to prune.")
-        history = History(folder, key, template, make_keep(found), lock)
-        latest = next((step for step in reversed(found) if not step.is_users), found[-1])
-        history.adopt(found, latest)
-        if history.to_prune():
-            _search_for_nan([step for step in found if not step.is_users], key)
-        removed = history.to_prune()
-        if removed and not dry_run:
-            try:
-                verify(latest.place.for_users(), decryption_key=key)  # A run too prunes only once a step has loaded.
-            except CorruptCheckpointError as error:
-                raise CorruptCheckpointError(
-                    f"{error}\nNothing was pruned, since the latest step is damaged."
-                ) from None
-            pruned = history.prune()
-            if failed := [step for step in removed if step not in pruned]:
-                raise CheckpointError(f"{folder}: steps {steps.list_numbers(failed)} could not be removed.")
-        return Pruned(removed, [step for step in found if step not in removed])
-
-
-def _search_for_nan(found: list[StoredStep], key: bytes | None) -> None:
-    """Mark, in memory, the steps that were never searched, back to the newest without NaN."""
-
-    @functools.cache
-    def with_nan(step: StoredStep) -> set[str]:
-        with open_snapshot(step.place, verify=False, key=key) as stored:
-            arrays = trees.arrays(steps.without_run(stored).tree)
-            return set(names_with_nan({name: array for array, name in arrays.items()}))
-
-    def expected_in(step: StoredStep) -> Collection[str]:
-        """If the run never noted what began with a NaN, its oldest step is the nearest thing to its start."""
-        return with_nan(found[0]) if step.record.nan_at_start is None else step.record.nan_at_start
-
-    for step in reversed(found):
-        if step.record.has_nan is None:
-            step.record.has_nan = any(name not in expected_in(step) for name in with_nan(step))
-        if not step.record.has_nan:
-            return
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[Lock]:
-    lock = lock_run(folder)
-    try:
-        yield lock
-    finally:
-        lock.release()
+from statekeep.run.history import locked
+from statekeep.storage.base import Path
 
 
 class Copied(NamedTuple):
@@ -110,15 +32,15 @@ def copy(source: Path, dest: Path, which: int | str | None, key: bytes | None) -
     dest.check_writable()
     if which is not None:
         yield from _copy_steps([steps.choose(source, which, key)], dest)
-    elif is_run(source):
-        found = _scan_as_shown(source)
+    elif steps.is_run(source):
+        found = steps.scan_as_shown(source)
         yield from (Copied(None, place, dest / place.name, damage=error) for place, error in found.damaged)
         for place in found.without_manifest:
             yield Copied(None, place, dest / place.name, damage=missing_file(str(place), folders.MANIFEST))
         yield from _copy_steps(found.steps, dest, whole_run=found)
     elif (
         source.kind() == "folder"
-        and is_run(dest)
+        and steps.is_run(dest)
         and (step := steps.step_at(source, None, needs_key=False)) is not None
     ):
         yield from _copy_steps([step], dest)
@@ -139,7 +61,7 @@ def _warn_if_base_is_missing(copy: Path, key: bytes | None) -> None:
 
 def _copy_steps(chosen: list[StoredStep], dest: Path, whole_run: steps.Scan | None = None) -> Iterator[Copied]:
     """Oldest first, so that a copy which breaks off leaves a run that resumes from an earlier step."""
-    with _locked(dest) as lock:
+    with locked(dest) as lock:
         _check_same_run(chosen, dest)
         copied_files: dict[Hashable, Path] = {}
         for step in chosen:
@@ -154,7 +76,7 @@ def _copy_steps(chosen: list[StoredStep], dest: Path, whole_run: steps.Scan | No
             else:
                 yield Copied(step.number, step.place, target, sent or 0, was_there=sent is None)
         if whole_run is not None and chosen:
-            for step in _given_up_since(whole_run, _scan_as_shown(dest).steps):
+            for step in _given_up_since(whole_run, steps.scan_as_shown(dest).steps):
                 lock.check()
                 steps.set_aside(step.place, f"{steps.WENT_BACK} {chosen[-1].number} or an earlier one.")
                 yield Copied(step.number, step.place, step.place, was_set_aside=True)
@@ -173,6 +95,8 @@ def _given_up_since(source: steps.Scan, copies: list[StoredStep]) -> list[Stored
 
 
 def _check_same_run(chosen: list[StoredStep], dest: Path) -> None:
-    ours, theirs = ({step.record.run_id for step in each} - {None} for each in (chosen, _scan_as_shown(dest).steps))
+    ours, theirs = (
+        {step.record.run_id for step in each} - {None} for each in (chosen, steps.scan_as_shown(dest).steps)
+    )
     if ours and theirs and ours.isdisjoint(theirs):
         raise CheckpointError(f"{dest} holds the steps of another run, so nothing was copied. Copy to a new folder.")
