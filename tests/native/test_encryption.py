@@ -208,3 +208,29 @@ def test_the_command_encrypts_only_when_told_and_copies_without_the_key(tmp_path
     monkeypatch.delenv("STATEKEEP_KEY_HEX")
     flip(tmp_path / "a", -1)
     assert "does not match" in run("copy", tmp_path / "a", tmp_path / "c", status=1)
+
+
+def test_a_key_from_the_environment_keeps_its_bytes(path, monkeypatch):
+    raw = bytes(range(200, 232))
+    monkeypatch.setenv("STATEKEEP_KEY", text := raw.decode(errors="surrogateescape"))
+    sk.save({"n": 1}, path, encryption_key=text)
+    assert sk.load(path, decryption_key=raw) == sk.load(path, decryption_key=text) == {"n": 1}
+    assert run("verify", path, "--json")["ok"]
+
+
+def test_a_plain_file_does_not_pass_for_an_encrypted_one(path, tmp_path):
+    sk.save({"n": 1}, path)
+    for call in (
+        lambda: sk.verify(path, decryption_key=KEY),
+        lambda: sk.open(path, decryption_key=KEY).close(),
+        lambda: sk.convert(path, tmp_path / "copy", decryption_key=KEY),
+    ):
+        with pytest.warns(sk.CheckpointWarning, match="is not encrypted"):
+            call()
+
+
+def test_a_patch_of_an_encrypted_base_is_told_which_key_to_pass(tmp_path):
+    sk.save({"n": 1}, tmp_path / "0", encryption_key=KEY)
+    with pytest.raises(sk.FormatError, match="or a patch as encryption_key"):
+        sk.save({"n": 2}, tmp_path / "1", base="0")
+    assert "STATEKEEP_KEY. For a base, also pass --encrypt." in run("verify", tmp_path / "0", status=2)

@@ -133,6 +133,44 @@ def test_a_target_that_holds_something_else_is_filled_from_the_base_or_not_at_al
     assert_same(target, states[2])
 
 
+def test_a_target_that_only_rounds_to_the_result_is_rounded(tmp_path):
+    state = {"w": np.linspace(0, 1, BLOCK, dtype="f4")}
+    sk.save(state, tmp_path / "0", dtype="float16")
+    state["w"] += 0.01
+    sk.save(state, tmp_path / "1", dtype="float16", base="0")
+    (tmp_path / "0").unlink()
+    rounded = state["w"].astype("f2").astype("f4")
+    sk.restore(state, tmp_path / "1")
+    assert_same(state["w"], rounded)
+
+
+@pytest.mark.parametrize("ending", ["", "/"])
+def test_a_link_in_another_folder_leads_to_the_base(ending, tmp_path):
+    states = series(tmp_path / "all", ending=ending)
+    (link := tmp_path / "1").symlink_to("all/2")
+    assert_same(sk.load(link), states[2])
+    with pytest.raises(ValueError, match="is a base of this patch"):
+        sk.convert(link, tmp_path / "all" / "1", overwrite=True)
+
+
+def test_a_save_onto_a_broken_chain_warns(tmp_path):
+    states = series(tmp_path)
+    (tmp_path / "0").unlink()
+    with pytest.warns(sk.CheckpointWarning, match="rests on 0, which is missing"):
+        sk.save(states[1], tmp_path / "3", base="2")
+    sk.restore(target := target_at(states[2]), tmp_path / "3")
+    assert_same(target, states[1])
+
+
+def test_damage_in_an_array_that_is_stored_whole_changes_nothing(tmp_path):
+    sk.save({"w": np.zeros(5000)}, tmp_path / "0")
+    sk.save({"w": np.ones(5000), "new": np.full(4, 0x4142434445464748)}, patch := tmp_path / "1", base="0")
+    flip(patch, patch.read_bytes().index(b"HGFEDCBA"))
+    with pytest.raises(sk.CorruptCheckpointError, match="new does not match"):
+        sk.restore(target := {"w": np.zeros(5000), "new": np.zeros(4, int)}, patch)
+    assert not any(array.any() for array in target.values())
+
+
 def test_a_damaged_patch_changes_nothing(tmp_path):
     states = series(tmp_path, 2)
     flip(tmp_path / "1", -1)
@@ -141,13 +179,14 @@ def test_a_damaged_patch_changes_nothing(tmp_path):
     assert_same(target, states[0])
 
 
-def test_arrays_that_share_memory_are_patched_once(tmp_path):
+@pytest.mark.parametrize("verify", [True, False])
+def test_arrays_that_share_memory_are_patched_once(verify, tmp_path):
     def state(values):
         return {"all": values, "half": values[:50]}
 
     sk.save(state(np.arange(100)), tmp_path / "0")
     sk.save(state(np.arange(100) + 1), tmp_path / "1", base="0")
-    sk.restore(target := state(np.arange(100)), tmp_path / "1")
+    sk.restore(target := state(np.arange(100)), tmp_path / "1", verify=verify)
     assert_same(target, state(np.arange(100) + 1))
 
 

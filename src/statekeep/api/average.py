@@ -25,7 +25,7 @@ from statekeep.snapshot.boxes import Box
 from statekeep.snapshot.dtypes import DType, NDArray
 from statekeep.snapshot.overflow import Overflows
 from statekeep.snapshot.selection import NameFilter
-from statekeep.snapshot.tree import Branch, Node, Snapshot, key_name, prefix_of
+from statekeep.snapshot.tree import Snapshot
 from statekeep.storage.locating import Location, locate
 
 
@@ -91,7 +91,7 @@ def write_average(
             snapshots.append(Selection(root, NameFilter()).of(stored))
             warn_of_rank_0s_values(snapshots[-1])
         means, last = _means(snapshots, shares, overflows := Overflows()), snapshots[-1]
-        result = dataclasses.replace(last, tree=_with_leaves(last.tree, None, means), step=None)
+        result = dataclasses.replace(last, tree=trees.replaced(last.tree, means), step=None)
         written = write_stored(result, row, target)
     overflows.warn(str(target.place), "The last source sets the dtypes, so put the widest last.")
     return written
@@ -156,13 +156,6 @@ def _float_arrays(snapshot: Snapshot) -> dict[str, Array]:
 
 def _is_averaged(dtype: DType) -> bool:
     return dtypes.is_float(dtype) or dtype.kind == "c"
-
-
-def _with_leaves(node: Node, name: str | None, new: dict[str, Array]) -> Node:
-    if type(node) is not Branch:
-        return new.get(name or "", node)
-    items = {key: _with_leaves(child, prefix_of(name) + key_name(key), new) for key, child in node.items.items()}
-    return Branch(node.kind, items, node.attrs)
 
 
 class _Mean(Piece):

@@ -135,6 +135,8 @@ def convert_selection(
     wait_for_saves(source, dest.place)
     check_free(dest)
     with open_snapshot(source, key=key) as stored, dest.closing():
+        if key != dest.key:  # The command has one key for both.
+            options.warn_if_not_encrypted(stored, key)
         if isinstance(source, Path) and isinstance(dest.place, Path):
             refuse_to_replace_a_base(dest.place, source, stored.bases)
         if dest.base is not None:

@@ -10,7 +10,7 @@ from statekeep.api import options
 from statekeep.api.reading import read_with
 from statekeep.distributed.group import Group
 from statekeep.distributed.own_values import warn_of_rank_0s_values
-from statekeep.errors import CorruptCheckpointError, listing, printable
+from statekeep.errors import CorruptCheckpointError, name_listing, printable
 from statekeep.formats.common.unread import warn_of_unread
 from statekeep.formats.opening import open_snapshot
 from statekeep.snapshot import transfer
@@ -132,7 +132,8 @@ def open(source: Location, *, decryption_key: bytes | str | None = None) -> Chec
         ```
     """
     with contextlib.ExitStack() as on_error:
-        snapshot = on_error.enter_context(open_snapshot(locate(source), key=options.key_bytes(decryption_key)))
+        snapshot = on_error.enter_context(open_snapshot(locate(source), key=(key := options.key_bytes(decryption_key))))
+        options.warn_if_not_encrypted(snapshot, key)
         warn_of_rank_0s_values(snapshot)
         on_error.pop_all()
     return Checkpoint(snapshot)
@@ -183,7 +184,13 @@ def verify(source: Location, *, decryption_key: bytes | str | None = None) -> Ve
         print(sk.verify("state.safetensors").arrays, "arrays are sound")
         ```
     """
-    return read_with(locate(source), Group(), _verify, key=options.key_bytes(decryption_key))
+    key = options.key_bytes(decryption_key)
+
+    def read(stored: Snapshot) -> Verification:
+        options.warn_if_not_encrypted(stored, key)
+        return _verify(stored)
+
+    return read_with(locate(source), Group(), read, key=key)
 
 
 def _verify(snapshot: Snapshot) -> Verification:
@@ -192,11 +199,9 @@ def _verify(snapshot: Snapshot) -> Verification:
     differing = snapshot.ranks.differing if snapshot.ranks else {}
     stands_for = {differing[array].every_copy() if array in differing else array: array for array in arrays}
     if damage := {stands_for[array]: error for array, error in transfer.find_damage(stands_for).items()}:
-        rows = [
-            (name, "") for name, leaf in trees.leaves(snapshot.tree).items() if type(leaf) is Array and leaf in damage
-        ]
+        names = [name for name, leaf in trees.leaves(snapshot.tree).items() if type(leaf) is Array and leaf in damage]
         first = next(damage[array] for array in arrays if array in damage)
-        raise CorruptCheckpointError(f"{first}\nThe damaged entries are:\n{listing(rows, len(rows))}")
+        raise CorruptCheckpointError(f"{first}\nThe damaged entries are:\n{name_listing(names, len(names))}")
     warn_of_unread(snapshot.source, snapshot.unread())
     for open_sibling in snapshot.siblings:
         with open_sibling() as sibling:

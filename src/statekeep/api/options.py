@@ -57,7 +57,8 @@ def byte_count(size: int | str | None) -> int | None:
 
 
 def key_bytes(key: bytes | str | None) -> bytes | None:
-    return key.encode() if isinstance(key, str) else key and bytes(key)
+    """Text from the environment gives the bytes that it was made of."""
+    return key.encode(errors="surrogateescape") if isinstance(key, str) else key and bytes(key)
 
 
 def encryption_key(key: bytes | str | None) -> bytes | None:
@@ -66,7 +67,7 @@ def encryption_key(key: bytes | str | None) -> bytes | None:
         return None
     if not isinstance(key, bytes | bytearray | memoryview | str):
         raise TypeError(f"encryption_key must be {KEY_SIZE} bytes, not a {type(key).__name__}.")
-    data = key.encode(errors="replace") if isinstance(key, str) else bytes(key)
+    data = key_bytes(key) or b""
     if len(data) != KEY_SIZE:
         raise ValueError(
             f"encryption_key must be {KEY_SIZE} random bytes, as from os.urandom({KEY_SIZE}), and has {len(data)}. "

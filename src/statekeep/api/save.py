@@ -133,11 +133,15 @@ def save(
             )
         if background:
             ranks.check_background_saves()
-        write = save_folder(JointSave(ranks, target, writer_ranks), capture_state, background=background)
-    elif wants_folder(place, row):
-        write = save_folder(JointSave(Group(), target), capture_state, background=background)
-    else:
-        write = _save_file(row, target, capture_state, background=background)
+    try:
+        if is_joint or wants_folder(place, row):
+            job = JointSave(ranks, target, writer_ranks) if is_joint else JointSave(Group(), target)
+            write = save_folder(job, capture_state, background=background)
+        else:
+            write = _save_file(row, target, capture_state, background=background)
+    except Exception:
+        with target.closing():  # The write, which would close the base, may not have begun.
+            raise
     overflows.warn(str(place), WIDER_DTYPE)
     return write
 

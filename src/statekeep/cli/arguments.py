@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from statekeep.api.options import key_bytes
 from statekeep.api.reading import Selection
 from statekeep.errors import CheckpointError
 from statekeep.formats.opening import foreign_steps, open_snapshot
@@ -36,12 +37,10 @@ def decryption_key(file: pathlib.Path | None) -> bytes | None:
     if file is not None:
         key = file.expanduser().read_bytes()
         return key if len(key) in (16, 24, 32) else key.removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
+    if text := os.environ.get("STATEKEEP_KEY"):
+        return key_bytes(text)
     try:
-        return (
-            os.environ.get("STATEKEEP_KEY", "").encode()
-            or bytes.fromhex(os.environ.get("STATEKEEP_KEY_HEX", ""))
-            or None
-        )
+        return bytes.fromhex(os.environ.get("STATEKEEP_KEY_HEX", "")) or None
     except ValueError:
         raise ValueError("STATEKEEP_KEY_HEX must hold pairs of hex digits.") from None
 

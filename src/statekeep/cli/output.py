@@ -125,6 +125,7 @@ def _in_command_terms(error: Exception) -> str:
         return text.replace("and overwriting is off", "so pass --overwrite to replace it")
     text = str(error) if isinstance(error, CheckpointError) else printable(error)
     text = text.replace("as decryption_key", "with --key-file, or in STATEKEEP_KEY")
+    text = text.replace(", or to a Run or a patch as encryption_key", ". For a base, also pass --encrypt")
     return (
         text.replace("as format:", "as --format:")
         .replace("Pass root to", "Pass --root to")

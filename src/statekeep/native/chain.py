@@ -12,7 +12,8 @@ from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.boxes import Box
 from statekeep.snapshot.dtypes import DType
 from statekeep.snapshot.tree import Node, Snapshot
-from statekeep.storage.base import Path, Place
+from statekeep.storage.base import Path, Place, as_path
+from statekeep.storage.locating import locate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,12 @@ def part_of(node: Node, dtype: DType, box: Box) -> Array | None:
     if type(node) is not Array or node.dtype != dtype or len(node.shape) != len(box.shape) or not box.size:
         return None
     return node.part(box) if box.overlap(Box.whole(node.shape)) == box else None
+
+
+def beside_its_base(patch: Path, base_name: str) -> Path:
+    """The patch, or what it leads to if it is a link, such as `latest`, and the base lies there."""
+    real = as_path(locate(patch.canonical()), "A patch") if patch.is_link() else patch
+    return real if real is not patch and (real.parent / base_name).kind() else patch
 
 
 class Link:
@@ -79,11 +86,12 @@ class Link:
         start = f"{chain.place} is a patch of {printable(name)}"
         if not isinstance(chain.place, Path):
             raise FormatError(f"{start}, which cannot be found from a file object. Name it by its path.")
-        if name in (patches := (*chain.patches, chain.place.name)) or len(patches) > 100:
+        with parsing(str(chain.place)):
+            patch = beside_its_base(chain.place, name)
+            place = patch.parent / name
+        if name in (patches := (*chain.patches, patch.name)) or len(patches) > 100:
             circle = printable(" -> ".join([*patches, name]))
             raise CorruptCheckpointError(f"{start}, so its bases go round in a circle: {circle}. Was one renamed?")
-        with parsing(str(chain.place)):
-            place = chain.place.parent / name
         try:
             base = chain.open(dataclasses.replace(chain, place=place, patches=patches))
         except FileNotFoundError:

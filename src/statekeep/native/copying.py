@@ -11,9 +11,10 @@ from statekeep.errors import CheckpointError, FormatError, ReplacedError, missin
 from statekeep.native import commit, container
 from statekeep.native import folder as folders
 from statekeep.native.checksum import HEADER_CHECKSUM
-from statekeep.native.data_file import Span, mismatch, spans_of
+from statekeep.native.data_file import mismatch
 from statekeep.native.folder import Shown
 from statekeep.native.manifest import FileRecord
+from statekeep.native.spans import Span, spans_of
 from statekeep.runtime import progress, threads
 from statekeep.runtime.buffers import BLOCK
 from statekeep.storage.base import Path, no_guard

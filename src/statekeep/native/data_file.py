@@ -1,10 +1,12 @@
 """Where the blocks of one statekeep file lie, and how each is checked, decrypted and decoded."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
 from statekeep.errors import CorruptCheckpointError, FormatError, damaged, parsing, printable
@@ -14,12 +16,13 @@ from statekeep.native.codecs import table as codecs
 from statekeep.native.codecs.base import Codec
 from statekeep.native.codecs.delta import Delta
 from statekeep.native.encryption import TAG_SIZE, Cipher
+from statekeep.native.hashing import nth_hash
 from statekeep.runtime import buffers
 from statekeep.storage.files import Reader
 
 
-class _Header:
-    """What can be read of it without a key."""
+class StoredHeader:
+    """What can be read of it without a key. `identity` is what a folder's manifest says that the file has."""
 
     def __init__(self, reader: Reader, identity: str | None) -> None:
         data = container.read_header(reader)
@@ -44,30 +47,6 @@ class _Header:
         cipher = Cipher.to_read(self.shown.encrypted, key, "file", self._where)
         metadata, table = container.split(bytearray(8) + cipher.decrypt_manifest(self.shown.encrypted))
         return manifest.decode(metadata[MANIFEST_KEY], manifest.FileManifest, self._where), table, cipher
-
-
-class Span(NamedTuple):
-    """Stored bytes under one checksum."""
-
-    name: str
-    offset: int
-    length: int
-    digest: bytes
-
-
-def spans_of(reader: Reader, identity: str | None = None) -> tuple[str, list[Span]]:
-    """A file's identity, and all its data in order. This needs no key."""
-    header = _Header(reader, identity)
-    if header.shown is None:
-        return header.identity, list(DataFile.parse(reader, True, None, header.identity)[0].spans())
-    with parsing(reader.name):
-        lengths, hashes = header.shown.lengths, bytes.fromhex(header.shown.hashes)
-    rows = enumerate(zip(itertools.accumulate(lengths, initial=header.size), lengths, strict=False))
-    return header.identity, [Span("its encrypted data", *place, _digest(hashes, number)) for number, place in rows]
-
-
-def _digest(hashes: bytes, number: int) -> bytes:
-    return hashes[16 * number : 16 * number + 16]
 
 
 def mismatch(where: str, name: str) -> CorruptCheckpointError:
@@ -101,8 +80,12 @@ class DataFile:
     def parse(
         cls, reader: Reader, verify: bool, key: bytes | None, identity: str | None = None
     ) -> "tuple[DataFile, manifest.FileManifest]":
-        """`identity` is what a folder's manifest says that it has."""
-        header = _Header(reader, identity)
+        return cls.with_header(reader, StoredHeader(reader, identity), verify, key)
+
+    @classmethod
+    def with_header(
+        cls, reader: Reader, header: StoredHeader, verify: bool, key: bytes | None
+    ) -> "tuple[DataFile, manifest.FileManifest]":
         with parsing(reader.name):
             contents, table, cipher = header.opened(key)
             file, block = cls(reader.name, header.identity, contents, cipher, verify), 0
@@ -142,21 +125,24 @@ class DataFile:
         _, size, first = self.tensors[name]
         return self._hashes[16 * first : 16 * (first + -(-size // self.block_size))]
 
-    def spans(self) -> Iterator[Span]:
-        """Of a file that is not encrypted: its blocks."""
-        for name, (start, size, first) in self.tensors.items():
-            edges = self.encodings[name].edges if name in self.encodings else [*range(0, size, self.block_size), size]
-            for block, (low, high) in enumerate(itertools.pairwise(edges), first):
-                yield Span(name, start + low, high - low, _digest(self._hashes, block))
+    def stored_blocks(self, name: str) -> Iterator[tuple[int, int, int]]:
+        """Each block of a tensor: its number in the file, its offset and its stored length."""
+        start, size, first = self.tensors[name]
+        edges = self.encodings[name].edges if name in self.encodings else [*range(0, size, self.block_size), size]
+        for block, (low, high) in enumerate(itertools.pairwise(edges), first):
+            yield block, start + low, high - low
+
+    def stored_hash(self, block: int) -> bytes:
+        return nth_hash(self._hashes, block)
 
     def check(self, name: str, block: int, digest: bytes) -> None:
-        if digest != self._hashes[16 * block : 16 * block + 16]:
+        if digest != self.stored_hash(block):
             raise mismatch(self.name, name)
 
     def decrypt(self, name: str, block: int, stored: memoryview, out: memoryview) -> None:
         """This checks it, whatever `verify` says."""
         assert self.cipher is not None
-        if not self.cipher.decrypt(block, stored, _digest(self._tags, block), out):
+        if not self.cipher.decrypt(block, stored, self._tags[TAG_SIZE * block : TAG_SIZE * (block + 1)], out):
             raise mismatch(self.name, name)
 
     def read_block(
@@ -168,22 +154,24 @@ class DataFile:
             self._read_checked(reader, start + number * self.block_size, out, name, first + number)
             return
         low, high = encoding.edges[number : number + 2]
-        with buffers.scratch(high - low) as encoded:
+        is_delta = isinstance(encoding.codec, Delta)
+        # A difference is held while the rest of its chain is read, so pooled buffers for them would pile up.
+        own = contextlib.nullcontext(np.empty(high - low, np.uint8).data) if is_delta else None
+        with own or buffers.scratch(high - low) as encoded:
             self._read_checked(reader, start + low, encoded, name, first + number)
-            if (is_delta := isinstance(encoding.codec, Delta)) and Delta.needs_base(encoded):
+            if is_delta and Delta.needs_base(encoded):
                 read_base(number * self.block_size, out)
             with parsing(f"{self.name}: {printable(name)}"):
                 if encoding.codec.decode(encoded, out) != len(out):
                     raise ValueError("a block decodes to less than its declared size")
-        if is_delta and self.verify and xxh3_128_digest(out) != _digest(encoding.hashes, number):
+        if is_delta and self.verify and xxh3_128_digest(out) != nth_hash(encoding.hashes, number):
             raise damaged(self.name, f"{name} does not match its checksum once it is applied to its base")
 
     def check_stored(self, reader: Reader, name: str) -> None:
-        """Check a tensor that has a codec, without decoding it."""
-        start, _, first = self.tensors[name]
-        for block, (low, high) in enumerate(itertools.pairwise(self.encodings[name].edges), first):
-            with buffers.scratch(high - low) as encoded:
-                self._read_checked(reader, start + low, encoded, name, block)
+        """Check a tensor without decoding it."""
+        for block, offset, length in self.stored_blocks(name):
+            with buffers.scratch(length) as stored:
+                self._read_checked(reader, offset, stored, name, block)
 
     def _read_checked(self, reader: Reader, offset: int, out: memoryview, name: str, block: int) -> None:
         if self.cipher is not None:

@@ -47,7 +47,9 @@ class Cipher:
     @classmethod
     def to_read(cls, record: Encrypted, key: bytes | None, purpose: Purpose, where: str) -> "Cipher":
         if not key:
-            raise missing_key(where)
+            raise FormatError(
+                f"{where} is encrypted. Pass its key as decryption_key, or to a Run or a patch as encryption_key."
+            )
         cipher = cls(key, purpose, bytes.fromhex(record.salt))
         if not hmac.compare_digest(cipher.key_check, record.key_check):
             raise FormatError(
@@ -90,13 +92,6 @@ class Cipher:
         if not self.decrypt(record.blocks, data, tag, memoryview(text := bytearray(len(data))), is_last=True):
             raise ValueError("its manifest has been altered")
         return text
-
-
-def missing_key(where: object) -> FormatError:
-    return FormatError(
-        f"{where} is encrypted. Pass its key as decryption_key, to a Run as encryption_key, or to the command with "
-        "--key-file."
-    )
 
 
 def fingerprint(key: bytes | None) -> str:

@@ -133,3 +133,9 @@ class PatchPiece(BlockPiece):
 
     def _read_base(self, offset: int, out: memoryview) -> None:
         self.base().read_into(offset, out)
+
+    def check_stored(self) -> None:
+        """Check its own bytes, which needs no base."""
+        self.check()
+        file, reader = self.opened()
+        file.check_stored(reader, self.name)

@@ -1,20 +1,14 @@
-"""Write one statekeep file: threads hash each block where nothing can change it any more, and send it on."""
+"""Write one statekeep file: threads have its blocks encoded, and send them on in an order that the place allows."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple, cast
 
-from xxhash import xxh3_128_digest
-
-from statekeep.errors import CheckpointError, printable
 from statekeep.native import image
-from statekeep.native.codecs.delta import Delta
 from statekeep.native.destination import Destination
-from statekeep.native.encryption import Cipher
-from statekeep.native.hashing import copy_and_hash
-from statekeep.native.header import Header
-from statekeep.native.layout import Batch, Layout
+from statekeep.native.encoder import Encoder, compresses
+from statekeep.native.layout import Batch
 from statekeep.native.spool import InPlaceSpool, Spool, spool_for
 from statekeep.runtime import buffers, progress, threads
 from statekeep.runtime.buffers import BLOCK
@@ -54,61 +48,18 @@ class _FileWriter:
 
     def __init__(self, snapshot: Snapshot, dest: Destination, data_file: DataFileOptions | None) -> None:
         names = trees.arrays(snapshot.tree)
-        self._where, self._arrays = str(dest.place), list(names)
-        base = dest.base if dest.base and dest.base.record else None
-        boxes = data_file.boxes if data_file else {}
-        found_in_base = ((name, base.array(name, array, boxes.get(name))) for array, name in names.items() if base)
-        self._bases = {name: array for name, array in found_in_base if array is not None}
-        self._cipher = Cipher(dest.key, "file") if dest.key is not None else None
-        found = image.find(names)
+        self._arrays, found = list(names), image.find(names)
         self._is_staged = found is not None
         """If so, the arrays are copies that were made for this file alone."""
-        compress = dest.compression or base is not None
-        staged = None if compress else found
-        self._layout = staged[0] if staged else Layout(names, compress=compress, patched=self._bases)
-        self._image = staged[1] if staged and not self._cipher else None
-        record = base.record if base and not data_file else None
-        self._header = Header(snapshot, names, self._layout, self._where, record, self._bases.keys(), self._cipher)
+        staged = None if compresses(dest) else found
+        self._encoder = Encoder(
+            snapshot, names, dest, data_file.boxes if data_file else None, staged[0] if staged else None
+        )
+        self._layout, self._header = self._encoder.layout, self._encoder.header
+        self._image = staged[1] if staged and dest.key is None else None
         in_order = not staged and any(piece.read_queue is not None for array in names for piece in array.pieces)
         self._threads = 1 if in_order else threads.THREADS
         self._max_size = self._header.size + sum(self._layout.most_lengths)
-
-    def _fill(self, batch: Batch, out: memoryview) -> int:
-        """Put a batch's stored bytes in `out`, note them in the header, and return their length."""
-        if self._cipher is None:
-            return self._encode(batch, out)
-        header, position = self._header, 0
-        with buffers.scratch(batch.capacity) as plain:
-            self._encode(batch, plain)
-            for block in range(batch.first_block, batch.first_block + len(batch.blocks)):
-                span = slice(position, position := position + header.lengths[block])
-                header.tags[block] = self._cipher.encrypt(block, plain[span], out[span])
-        header.spans[batch.number] = position, xxh3_128_digest(out[:position])
-        return position
-
-    def _encode(self, batch: Batch, out: memoryview) -> int:
-        header, position = self._header, 0
-        for block, (number, at, size) in enumerate(batch.blocks, batch.first_block):
-            array = self._arrays[number]
-            if (codec := self._layout.codecs.get(number)) is None:
-                header.hashes[block] = copy_and_hash(array, at, out[position : position + size])
-                position += size
-                continue
-            if isinstance(codec, Delta):
-                encoded = self._bases[self._layout.name_of(number)].encode(codec, array, at, size, out[position:])
-                size, header.unencoded_hashes[block], header.base_hashes[block] = encoded
-            else:
-                with array.read_temporary(at, size) as unencoded:
-                    header.unencoded_hashes[block] = xxh3_128_digest(unencoded)
-                    size = codec.encode(unencoded, out[position:])
-            header.lengths[block], header.hashes[block] = size, xxh3_128_digest(out[position : position + size])
-            position += size
-        return position
-
-    def _hash_in_place(self, batch: Batch, data: memoryview) -> None:
-        position = batch.offset
-        for block, (_, _, size) in enumerate(batch.blocks, batch.first_block):
-            self._header.hashes[block] = xxh3_128_digest(data[position : (position := position + size)])
 
     def _write_image(self, writer: Writer, data: memoryview) -> None:
         """One thread hashes, which is quicker than a disk and leaves the other cores to training. The rest write."""
@@ -116,7 +67,7 @@ class _FileWriter:
         def hash_all() -> None:
             for batch in self._layout.batches:
                 threads.raise_if_cancelled()
-                self._hash_in_place(batch, data)
+                self._encoder.hash_in_place(batch, data)
 
         def write_span(low: int, high: int) -> None:
             writer.write_at(self._header.size + low, data[low:high])
@@ -133,14 +84,14 @@ class _FileWriter:
 
         def write_unencoded(batch: Batch) -> None:
             with writer.range_at(self._header.size + batch.offset, batch.size) as out:
-                progress.advance(self._fill(batch, out))
+                progress.advance(self._encoder.fill(batch, out))
 
         def write_encoded(batch: Batch) -> None:
             """Its offset is known only once every earlier batch has been encoded."""
             nonlocal end
             with buffers.scratch(batch.capacity) as buffer:
                 with turns.of(batch.number) as wait_for_turn:
-                    size = self._fill(batch, buffer)
+                    size = self._encoder.fill(batch, buffer)
                     progress.advance(batch.size)
                     wait_for_turn()
                     offset, end = end, end + size
@@ -164,10 +115,10 @@ class _FileWriter:
 
         def make(batch: Batch) -> None:
             if self._image is not None:
-                self._hash_in_place(batch, self._image)
+                self._encoder.hash_in_place(batch, self._image)
             else:
                 with buffers.scratch(batch.capacity) as buffer:
-                    spool.keep(batch.number, buffer[: self._fill(batch, buffer)])
+                    spool.keep(batch.number, buffer[: self._encoder.fill(batch, buffer)])
             progress.advance(0)
 
         def send(batch: Batch) -> None:
@@ -175,7 +126,7 @@ class _FileWriter:
                 if self._image is not None:
                     data = self._image[batch.offset : batch.offset + batch.size]
                 else:
-                    data = buffer[: spool.read(batch.number, buffer) or self._fill_again(batch, buffer)]
+                    data = buffer[: spool.read(batch.number, buffer) or self._encoder.fill_again(batch, buffer)]
                 wait_for_turn()
                 writer.stream.write(data)
                 progress.advance(batch.size)
@@ -192,15 +143,3 @@ class _FileWriter:
     def _staged_blocks(self, batch: int) -> list[memoryview]:
         blocks = ((self._arrays[number], at, size) for number, at, size in self._layout.batches[batch].blocks)
         return [cast("StagedPiece", array.pieces[0]).memory[at : at + size] for array, at, size in blocks]
-
-    def _fill_again(self, batch: Batch, out: memoryview) -> int:
-        """A block that has changed is never sent, so no nonce is seen with two blocks."""
-        in_header = self._header.hashes[batch.first_block : batch.first_block + len(batch.blocks)]
-        size = self._fill(batch, out)
-        for block, ((number, _, _), earlier) in enumerate(zip(batch.blocks, in_header, strict=True), batch.first_block):
-            if self._header.hashes[block] != earlier:
-                raise CheckpointError(
-                    f"{self._where}: {printable(self._layout.name_of(number))} changed while it was being saved. "
-                    "Keep other threads off the state during a save, or pass background=True."
-                )
-        return size

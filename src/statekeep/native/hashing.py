@@ -42,3 +42,8 @@ def copy_and_hash(array: Array, offset: int, out: memoryview) -> bytes:
         array.read_into(offset + at, out[at : at + CHUNK])
         hasher.update(out[at : at + CHUNK])
     return hasher.digest()
+
+
+def nth_hash(hashes: bytes, number: int) -> bytes:
+    """Of the concatenated hashes of blocks."""
+    return hashes[16 * number : 16 * (number + 1)]

@@ -261,10 +261,11 @@ def set_aside(place: Path, reason: str) -> None:
 
 def choose(folder: Path, which: int | str, key: bytes | None) -> StoredStep:
     """The step with this number, or the "latest" or "best" one. Only the last needs the key."""
+    needs_key = key is not None or which == "best"  # What shows without it may have been altered.
     if which == "latest":
-        step = latest(folder, key, needs_key=False)
+        step = latest(folder, key, needs_key=needs_key)
     else:
-        found = scan(folder, key, needs_key=which == "best").steps
+        found = scan(folder, key, needs_key=needs_key).steps
         step = next(iter(ranked(found) if which == "best" else (s for s in found if s.number == which)), None)
         if step is None and found and which == "best":
             raise CheckpointError(f'{folder} has no step with a ranking metric, so none is "best".')

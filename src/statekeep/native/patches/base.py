@@ -5,18 +5,18 @@ import contextlib
 import dataclasses
 import errno
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from statekeep.errors import FormatError
+from statekeep.errors import FormatError, printable, warn
 from statekeep.native import reading
-from statekeep.native.chain import part_of
+from statekeep.native.chain import beside_its_base, part_of
 from statekeep.native.codecs.delta import Delta
 from statekeep.native.file_reader import BlockPiece
-from statekeep.native.hashing import copy_and_hash
+from statekeep.native.hashing import copy_and_hash, nth_hash
 from statekeep.native.manifest import BaseRecord
 from statekeep.runtime.buffers import BLOCK
 from statekeep.snapshot import tree as trees
@@ -80,9 +80,18 @@ class Base:
         self.identity = base.identity
         if len(names) <= MOST_PATCHES:
             self.record, self._leaves = BaseRecord(names, base.identity), trees.leaves(base.tree)
+            self._warn_of_missing(base.bases)
         if self._keeps_result:
             self._result = {}
             self._earlier = _exchange_kept(place.canonical(), dest.canonical(), self._result)
+
+    def _warn_of_missing(self, names: Sequence[str]) -> None:
+        """A kept result needs none of them, so nothing else would notice."""
+        if names and (missing := set(names).difference(self._place.parent.names())):
+            warn(
+                f"{self._dest} rests on {printable(min(missing))}, which is missing, so only a target that holds "
+                f"{self._place.name} can be restored from it. For a whole checkpoint, leave base out."
+            )
 
     def close(self) -> None:
         if self._snapshot is not None:
@@ -98,9 +107,8 @@ class Base:
         return None if part is None else BaseArray(part, (name, box), self._earlier, self._result, self._spares)
 
 
-def refuse_to_replace_a_base(dest: Path, beside: Path, names: list[str]) -> None:
-    """`names` are of the bases in the folder of `beside`."""
-    if dest.canonical() in {(beside.parent / name).canonical() for name in names}:
+def refuse_to_replace_a_base(dest: Path, patch: Path, names: list[str]) -> None:
+    if dest.canonical() in {(beside_its_base(patch, name).parent / name).canonical() for name in names}:
         raise ValueError(
             f"{dest} is a base of this patch, which could never be read without it. Save under a new name."
         )
@@ -143,4 +151,4 @@ class BaseArray:
     def _recorded_hash(self, offset: int) -> bytes | None:
         piece = self.array.pieces[0]
         hashes = piece.content_hashes() if isinstance(piece, BlockPiece) else None
-        return hashes and hashes[offset // BLOCK * 16 :][:16]
+        return hashes and nth_hash(hashes, offset // BLOCK)

@@ -1,5 +1,6 @@
 """Apply a patch to a target that holds its base's values, so that the base need not be read."""
 
+import copy
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -26,16 +27,32 @@ class Plan:
         hashes = dict(zip(held, content_hashes(held), strict=True))
         to_check: list[PatchPiece] = []
         for array, target, pairs in found:
+            pieces: list[Piece]
             if pairs and all(part and hashes[part] == piece.content_hashes() for piece, part in pairs):
-                continue  # It has been applied already.
+                if target.dtype != array.dtype:  # Its values may only round to the result's.
+                    pieces = [_Held(piece.box, part) for piece, part in pairs if part]
+                    self.reads.append((Array(array.dtype, array.shape, pieces, array.kind), target))
+                continue
+            to_check += [piece for piece in array.pieces_in(target.box) if isinstance(piece, PatchPiece)]
             if pairs is None or any(part and hashes[part] != _base_hashes(piece) for piece, part in pairs):
                 self.needing_base.append(array)
                 self.reads.append((array, target))
             else:
-                to_check += [piece for piece, part in pairs if part]
-                pieces: list[Piece] = [_against(piece, part) if part else piece for piece, part in pairs]
+                pieces = [_against(piece, part) if part else piece for piece, part in pairs]
                 self.reads.append((Array(array.dtype, array.shape, pieces, array.kind), target))
-        threads.for_each(to_check, lambda piece: piece.opened()[0].check_stored(piece.opened()[1], piece.name))
+        threads.for_each(to_check, PatchPiece.check_stored)
+
+
+class _Held(Piece):
+    """What the target has in a box, in the stored dtype."""
+
+    __slots__ = ("_values",)
+
+    def __init__(self, box: Box | None, values: Array) -> None:
+        self.box, self._values = box, values
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._values.read_into(offset, out)
 
 
 def _base_hashes(piece: PatchPiece) -> bytes:
@@ -65,4 +82,8 @@ def _with_held_parts(array: Array, target: LivePiece) -> list[tuple[PatchPiece, 
 
 
 def _against(piece: PatchPiece, held: Array) -> PatchPiece:
-    return PatchPiece(piece.opened, piece.name, piece.size, piece.box, lambda: held)
+    """Its result is checked whatever `verify` says, since patching one array may change what another held."""
+    file, reader = piece.opened()
+    checking = copy.copy(file)
+    checking.verify = True
+    return PatchPiece(lambda: (checking, reader), piece.name, piece.size, piece.box, lambda: held)
