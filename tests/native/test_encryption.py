@@ -220,10 +220,14 @@ def test_a_key_from_the_environment_keeps_its_bytes(path, monkeypatch):
 
 def test_a_plain_file_does_not_pass_for_an_encrypted_one(path, tmp_path):
     sk.save({"n": 1}, path)
+    with sk.Run(tmp_path / "run", {"n": 1}) as plain:
+        plain.save(1)
     for call in (
+        lambda: sk.Run(tmp_path / "run", encryption_key=KEY).latest,
+        lambda: next(sk.Run(tmp_path / "run", encryption_key=KEY).follow()),
         lambda: sk.verify(path, decryption_key=KEY),
         lambda: sk.open(path, decryption_key=KEY).close(),
-        lambda: sk.convert(path, tmp_path / "copy", decryption_key=KEY),
+        lambda: sk.convert(path, tmp_path / "copy", decryption_key=KEY, encryption_key=KEY),
     ):
         with pytest.warns(sk.CheckpointWarning, match="is not encrypted"):
             call()
@@ -234,3 +238,12 @@ def test_a_patch_of_an_encrypted_base_is_told_which_key_to_pass(tmp_path):
     with pytest.raises(sk.FormatError, match="or a patch as encryption_key"):
         sk.save({"n": 2}, tmp_path / "1", base="0")
     assert "STATEKEEP_KEY. For a base, also pass --encrypt." in run("verify", tmp_path / "0", status=2)
+
+
+def test_a_key_in_hex_or_in_the_place_of_its_file_is_not_shown(path):
+    sk.save({"n": 1}, path, encryption_key=KEY)
+    with pytest.raises(sk.FormatError, match="has 64 bytes, not 32; is it in hex"):
+        sk.load(path, decryption_key=KEY.hex())
+    said = run("verify", path, "--key-file", KEY.hex(), status=2)
+    assert "--key-file names: No such file" in said
+    assert KEY.hex() not in said

@@ -230,6 +230,8 @@ def patches(folder):
     assert_same([each.to_local().detach() for each in served.parameters()], [each.detach() for each in before])
     with pytest.raises(sk.CheckpointError, match="Rank 1 has another encryption_key"):
         sk.save(state, folder / "mixed", encryption_key=bytes([RANK] * 32), group=WORLD)
+    with pytest.raises(ValueError, match="encryption_key is not rank 0's"):
+        sk.Run(folder / "run", {"w": torch.ones(1)}, encryption_key=bytes([RANK] * 32)).__enter__()
     with pytest.raises(sk.CheckpointError, match="Rank 1 has another base"):
         sk.save(state, folder / "plain" / "mixed", base=str(RANK), group=WORLD)
 

@@ -128,14 +128,22 @@ class Written(NamedTuple):
 
 
 def convert_selection(
-    source: Place, dest: Destination, format: str | None, selection: Selection, dtype: object, key: bytes | None
+    source: Place,
+    dest: Destination,
+    format: str | None,
+    selection: Selection,
+    dtype: object,
+    key: bytes | None,
+    *,
+    may_be_plain: bool = False,
 ) -> Written:
+    """With `may_be_plain`, `key` does not say that the source is encrypted."""
     row = writing.choose_format(dest, format)
     wanted = options.float_dtype(dtype)
     wait_for_saves(source, dest.place)
     check_free(dest)
     with open_snapshot(source, key=key) as stored, dest.closing():
-        if key != dest.key:  # The command has one key for both.
+        if not may_be_plain:
             options.warn_if_not_encrypted(stored, key)
         if isinstance(source, Path) and isinstance(dest.place, Path):
             refuse_to_replace_a_base(dest.place, source, stored.bases)
@@ -163,6 +171,7 @@ def _convert_together(
     overflows = Overflows()
 
     def plan(stored: Snapshot) -> Export:
+        options.warn_if_not_encrypted(stored, key)
         snapshot = _for_format(_converted(stored, selection, wanted, overflows), row)
         return Export(writing.storable(row, snapshot, dest), dest)
 

@@ -35,7 +35,10 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace DEST if it
 
 def decryption_key(file: pathlib.Path | None) -> bytes | None:
     if file is not None:
-        key = file.expanduser().read_bytes()
+        try:
+            key = file.expanduser().read_bytes()
+        except OSError as error:  # Its name may be the key itself, given by mistake.
+            raise OSError(error.errno, error.strerror, "The file that --key-file names") from None
         return key if len(key) in (16, 24, 32) else key.removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
     if text := os.environ.get("STATEKEEP_KEY"):
         return key_bytes(text)

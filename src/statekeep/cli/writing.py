@@ -42,7 +42,7 @@ def convert(
         place = arguments.chosen(source, step, key)
         target = destination(arguments.path(dest), overwrite, compression, shard_size, base, key if encrypt else None)
         with output.progress("Converting", lambda: arguments.nbytes(place, key, root, selection.name_filter)):
-            written = convert_selection(place, target, format, selection, dtype, key)
+            written = convert_selection(place, target, format, selection, dtype, key, may_be_plain=encrypt)
         if as_json:
             output.print_json({"ok": True, "source": source, "dest": dest, **written._asdict()})
         else:

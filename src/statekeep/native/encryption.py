@@ -52,8 +52,9 @@ class Cipher:
             )
         cipher = cls(key, purpose, bytes.fromhex(record.salt))
         if not hmac.compare_digest(cipher.key_check, record.key_check):
+            hint = f" That has {len(key)} bytes, not {KEY_SIZE}; is it in hex?" * (len(key) != KEY_SIZE)
             raise FormatError(
-                f"{where} is encrypted with another key than the one given. Nothing shows it to be damaged."
+                f"{where} is encrypted with another key than the one given.{hint} Nothing shows it to be damaged."
             )
         return cipher
 

@@ -384,7 +384,7 @@ class Run:
         if self._last_entered is not None:
             self._last_entered.checkpointer.wait_for_all_without_raising()
         folder = self._observer.folder_to_read(self._settings.folder)
-        return stored_steps.scan(folder, self._settings.key, self._settings.name).steps
+        return following.stored_steps(folder, self._settings.key, self._settings.name)
 
     @property
     def checkpoints(self) -> list[Step]:

@@ -16,6 +16,7 @@ from statekeep.distributed import shared_folder
 from statekeep.distributed.group import Group
 from statekeep.distributed.save import JointSave
 from statekeep.errors import log, printable
+from statekeep.native import encryption
 from statekeep.native.destination import Destination
 from statekeep.native.folder_writer import LinkSource
 from statekeep.native.steps import LATER_KEY, RUN_KEY, StoredStep
@@ -75,6 +76,7 @@ class StepCheckpointer(Checkpointer):
         resources.callback(self._close)
         group.on_leader("lock the run's folder", history.lock)
         shared_folder.check_on_entering(group, history.folder, LOCK)
+        self._check_keys_are_equal()
         if settings.local is not None:
             self._tier = LocalTier(history, group, settings, self.background_cpu)
         resumer = Resumer(history, group, self.restorer, self._nan_alarm, self._capture)
@@ -83,6 +85,13 @@ class StepCheckpointer(Checkpointer):
         if group.size > 1 and resumed is None:
             joint.check(group, self._capture)
         return resumed
+
+    def _check_keys_are_equal(self) -> None:
+        own = encryption.fingerprint(self._settings.key)
+        first = self.group.on_leader("compare the keys", lambda: own, str)
+        with self.group.together("compare the keys"):
+            if own != first:
+                raise ValueError("Its encryption_key is not rank 0's. Make one key, and give it to every rank.")
 
     def _close(self) -> None:
         try:
