@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import statekeep as sk
-from statekeep.native import file_writer, layout, spool
+from statekeep.native import encoder, hashing, layout, spool
 from statekeep.native.codecs import planes
 from statekeep.runtime import buffers, copying
 from statekeep.runtime.buffers import BLOCK
@@ -46,8 +46,8 @@ def counts(monkeypatch):
             real = xxhash.xxh3_128()
             self.update, self.digest = counting("hashed", real.update), real.digest
 
-    monkeypatch.setattr(file_writer, "xxh3_128", Hasher)
-    monkeypatch.setattr(file_writer, "xxh3_128_digest", counting("hashed", xxhash.xxh3_128_digest))
+    monkeypatch.setattr(hashing, "xxh3_128", Hasher)
+    monkeypatch.setattr(encoder, "xxh3_128_digest", counting("hashed", xxhash.xxh3_128_digest))
     monkeypatch.setattr(planes.Planes, "encode", counting("encoded", planes.Planes.encode, 1))
     monkeypatch.setattr(copying, "copy", counting("copied", copying.copy))
     return lambda what: sum(sizes.pop(what, ()))
