@@ -76,7 +76,7 @@ bench-all: bench
 .envs/oldest/.ready: tests/oldest/requirements.txt pyproject.toml
 	rm -rf .envs/oldest
 	micromamba create -q -y -p "$(CURDIR)/.envs/oldest" -c conda-forge python=3.10 pip numpy=2.2.6 'pytorch=2.6.0=cpu_generic*'
-	.envs/oldest/bin/python -m pip install -q --no-compile -e '.[hdf5]' -r $<
+	.envs/oldest/bin/python -m pip install -q --no-compile -e '.[hdf5,encryption]' -r $<
 	touch $@
 
 # mpi4py stays out of .venv, where Lightning would start MPI in every process.

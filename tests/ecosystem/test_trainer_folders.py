@@ -184,7 +184,8 @@ def test_files_that_a_subclass_adds_before_or_after_the_save_are_kept(tmp_path):
 
     train(tmp_path, cls=Adds)
     assert {"before.txt", "after.pt", "optimizer.pt"} < set(os.listdir(tmp_path / "checkpoint-2"))
-    sk.verify(tmp_path / "checkpoint-2")
+    with pytest.warns(sk.CheckpointWarning, match=r"name it:\n  after.pt"):
+        sk.verify(tmp_path / "checkpoint-2")
 
 
 def test_a_second_job_in_the_same_folder_is_refused(tmp_path):

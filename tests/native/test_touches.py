@@ -47,7 +47,8 @@ def counts(monkeypatch):
             self.update, self.digest = counting("hashed", real.update), real.digest
 
     monkeypatch.setattr(hashing, "xxh3_128", Hasher)
-    monkeypatch.setattr(encoder, "xxh3_128_digest", counting("hashed", xxhash.xxh3_128_digest))
+    for user in (encoder, hashing):
+        monkeypatch.setattr(user, "xxh3_128_digest", counting("hashed", xxhash.xxh3_128_digest))
     monkeypatch.setattr(planes.Planes, "encode", counting("encoded", planes.Planes.encode, 1))
     monkeypatch.setattr(copying, "copy", counting("copied", copying.copy))
     return lambda what: sum(sizes.pop(what, ()))
