@@ -9,6 +9,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import xxhash
 
 import statekeep as sk
 from support import SUPPORT, corpus, flip, module, python
@@ -16,6 +17,24 @@ from support import SUPPORT, corpus, flip, module, python
 
 def test_mutated_files_give_a_result_or_a_checkpoint_error():
     assert python(SUPPORT / "fuzz.py", 0, 3000).stdout == "3000 mutations read\n"
+
+
+def test_a_size_that_the_files_do_not_have_is_damage_at_once(tmp_path):
+    sk.save({"w": np.ones(5056)}, f"{tmp_path}/a/")
+    manifest = tmp_path / "a" / "manifest.json"
+    data = manifest.read_bytes().replace(b"[5056]", b"[505699999999999]")
+    start = data.index(b'checksum":"') + 11
+    blank = data[:start] + b"0" * 32 + data[start + 32 :]
+    manifest.write_bytes(data[:start] + xxhash.xxh3_128_hexdigest(blank).encode() + data[start + 32 :])
+    for call in (
+        sk.load,
+        sk.verify,
+        lambda source: sk.diff(source, source),
+        lambda source: sk.convert(source, tmp_path / "b", dtype="float16"),
+        lambda source: sk.average([source], tmp_path / "b"),
+    ):
+        with pytest.raises(sk.CorruptCheckpointError, match="does not hold the"):
+            call(tmp_path / "a")
 
 
 class Command:

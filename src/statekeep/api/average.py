@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from statekeep.api import options
-from statekeep.api.convert import Written, wait_for_saves, write_stored
+from statekeep.api.convert import Written, check_sizes, wait_for_saves, write_stored
 from statekeep.api.reading import Selection
 from statekeep.api.save import check_free
 from statekeep.distributed.own_values import warn_of_rank_0s_values
@@ -90,6 +90,7 @@ def write_average(
             stored.check()
             snapshots.append(Selection(root, NameFilter()).of(stored))
             warn_of_rank_0s_values(snapshots[-1])
+            check_sizes(snapshots[-1])
         means, last = _means(snapshots, shares, overflows := Overflows()), snapshots[-1]
         result = dataclasses.replace(last, tree=trees.replaced(last.tree, means), step=None)
         written = write_stored(result, row, target)

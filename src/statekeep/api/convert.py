@@ -184,7 +184,14 @@ def _converted(stored: Snapshot, selection: Selection, dtype: dtypes.DType | Non
     snapshot = selection.of(saved_types.applied(stored))
     selection.name_filter.warn_of_unused()
     warn_of_rank_0s_values(snapshot)
+    check_sizes(snapshot)
     return with_dtype(snapshot, dtype, overflows)
+
+
+def check_sizes(snapshot: Snapshot) -> None:
+    """Before a write is planned, which takes time for every block that the arrays claim to have."""
+    for array in trees.arrays(snapshot.tree):
+        array.check()
 
 
 def wait_for_saves(*places: Place) -> None:

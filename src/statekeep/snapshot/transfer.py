@@ -60,6 +60,11 @@ def find_damage(arrays: Iterable[Array]) -> dict[Array, CorruptCheckpointError]:
 
     schedule = ReadSchedule()
     for array in arrays:
+        try:
+            array.check()  # A size that is made up would give no end of blocks.
+        except CorruptCheckpointError as error:
+            damage[array] = error
+            continue
         for piece in array.pieces:
             size = piece_size(array, piece)
             schedule.tasks_for(piece).extend(
