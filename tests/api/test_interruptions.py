@@ -89,6 +89,25 @@ def test_after_an_interrupt_nothing_is_still_written_and_the_next_call_works(tmp
     assert int(interrupts) > 0
 
 
+CUT_RELEASE = """
+import gc
+from statekeep.run.history import History
+gc.disable()
+def train():
+    with sk.Run(folder) as run:
+        run.save(run.step + 1)
+unlock, History.unlock = History.unlock, lambda _: signal.default_int_handler(signal.SIGINT, None)
+assert interrupted(train, 1e6)
+History.unlock = unlock
+train()
+"""
+
+
+def test_a_run_that_was_interrupted_as_it_unlocked_does_not_keep_the_next_out(tmp_path):
+    python(PRELUDE + CUT_RELEASE, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["step_00000001", "step_00000002"]
+
+
 LOCK = """
 import subprocess
 gate, sync = threading.Event(), os.fsync

@@ -6,6 +6,7 @@ is never opened here a second time.
 """
 
 import contextlib
+import gc
 import os
 import sys
 import time
@@ -102,6 +103,12 @@ def try_hold(path: str) -> HeldFile | None:
         if not is_taken:
             held.release()
     return held if is_taken else None
+
+
+def release_if_lost(path: str) -> None:
+    """If Ctrl-C cuts a release short, this process may have the file only through garbage."""
+    if path in _held:
+        gc.collect()
 
 
 def hold(path: str) -> HeldFile:

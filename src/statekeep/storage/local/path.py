@@ -175,5 +175,6 @@ class LocalPath(Path):
         for _ in range(3):  # A holder that is just leaving, or a clean-up, can make one try fail.
             if (held := locks.try_hold(self.real_path)) is not None:
                 return locks.FolderLock(held, os.path.dirname(self._absolute), str(self.parent))
+            locks.release_if_lost(self.real_path)
             time.sleep(0.02)
         return None
