@@ -11,7 +11,7 @@ from support.servers import BUCKET, Minio
 
 
 def main():
-    options = common.arguments(rounds=7)
+    options = common.arguments(rounds=5)
     model = common.gpt2_with_adamw(steps=0)["model"]
     sk.save(model, file := io.BytesIO())
     data = file.getvalue()

@@ -11,7 +11,7 @@ import statekeep as sk
 
 
 def main():
-    options = common.arguments(rounds=7)
+    options = common.arguments(rounds=5)
     state, key = common.gpt2_with_adamw(), os.urandom(32)
     tensors = common.flat_tensors(state)
     calls = {

@@ -16,7 +16,7 @@ from support.servers import torchrun
 
 
 def main():
-    options = common.arguments(rounds=7)
+    options = common.arguments(rounds=5)
     dist.init_process_group("gloo")
     mesh, world, path = init_device_mesh("cpu", (2,)), dist.group.WORLD, options.folder / "checkpoint"
     tensors = common.flat_tensors(common.gpt2_with_adamw(steps=1))

@@ -48,7 +48,7 @@ def draw(results, path):
 
 
 def main():
-    options = common.arguments(rounds=11, chart=None, only="")
+    options = common.arguments(rounds=7, chart=None, only="")
     state = common.gpt2_with_adamw()
     tensors = common.flat_tensors(state)
     size = sum(tensor.nbytes for tensor in tensors.values())

@@ -70,7 +70,7 @@ def compare(state, tensors, options, *, with_peers):
 
 
 def main():
-    options = common.arguments(rounds=9, peers=1)
+    options = common.arguments(rounds=5, peers=1)
     print("20,000 tensors of 64 KiB\n")
     compare(*[common.small_tensors()] * 2, options, with_peers=False)
     print("GPT-2 with AdamW\n")
