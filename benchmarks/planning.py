@@ -18,7 +18,7 @@ from statekeep.adapters.registered import PerRank
 from statekeep.distributed import messages
 from statekeep.distributed.leader import Leader
 from statekeep.distributed.part import Part
-from statekeep.native import folder, folder_reader
+from statekeep.native import folder, reading
 from statekeep.native.manifest import FileRecord
 from statekeep.objects.capture import capture
 from statekeep.run.record import RankRecord
@@ -177,7 +177,7 @@ def simulate(naming, shards, path):
     data, joining = timed(join, reports := list(job.reports(answers)))
     traffic += [*map(len, reports)]
     (path / folder.MANIFEST).write_bytes(data)
-    snapshot, opening = timed(folder_reader.read, locate(path), True)
+    snapshot, opening = timed(reading.read_folder, locate(path), True, None)
     assert len(snapshot.tree.items["__run__"].items["ranks"].items) == len(traffic)
     sizes = f"{len(data) / 1e6:.1f} MB", f"{traffic[1:].max() / 1e3:.0f} kB", f"{traffic.sum() / 1e6:.0f} MB"
     return len(traffic), (planning, joining, opening), sizes
