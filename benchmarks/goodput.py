@@ -12,6 +12,7 @@ import os
 import pathlib
 import random
 import shutil
+import statistics
 import tempfile
 import time
 import warnings
@@ -108,7 +109,8 @@ def main():
     first = context.Process()  # The server imports PyTorch now, and not while a clock runs.
     first.start()
     first.join()
-    step = common.seconds(lambda: [train_step({"step": torch.zeros(())}) for _ in range(40)]) / 40
+    counter = {"step": torch.zeros(())}  # The median, since one slow step here would make every saver look better.
+    step = statistics.median(common.seconds(lambda: train_step(counter)) for _ in range(21))
 
     def share_lost(number, name):
         (work, settings), url = savers[name], f"{BUCKET}/{number}"
