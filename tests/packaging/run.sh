@@ -10,7 +10,7 @@ unset STATEKEEP_NO_SKIPS
 
 .venv/bin/pip install -q build
 .venv/bin/python -m build --outdir "$work/dist" >/dev/null
-lowest=$(grep -oE '"[a-z0-9_]+>=[0-9.]+' pyproject.toml | grep -v hatchling | tr -d '"' | sed 's/>=/==/')
+lowest=$(grep -oE '"[a-z0-9_-]+>=[0-9.]+' pyproject.toml | grep -v hatchling | tr -d '"' | sed 's/>=/==/')
 testing="pytest pytest-timeout pytest-xdist hypothesis"
 
 install() { "$work/$1/bin/python" -m pip install -q --no-compile "${@:2}"; } # install PYTHON_VERSION WHAT...
