@@ -137,7 +137,7 @@ def convert_selection(
     *,
     may_be_plain: bool = False,
 ) -> Written:
-    """With `may_be_plain`, `key` does not say that the source is encrypted."""
+    """`may_be_plain` is for the command, whose one key may be meant for `dest` alone."""
     row = writing.choose_format(dest, format)
     wanted = options.float_dtype(dtype)
     wait_for_saves(source, dest.place)

@@ -131,8 +131,9 @@ def open(source: Location, *, decryption_key: bytes | str | None = None) -> Chec
             print(checkpoint.format, list(checkpoint.arrays))
         ```
     """
+    key = options.key_bytes(decryption_key)
     with contextlib.ExitStack() as on_error:
-        snapshot = on_error.enter_context(open_snapshot(locate(source), key=(key := options.key_bytes(decryption_key))))
+        snapshot = on_error.enter_context(open_snapshot(locate(source), key=key))
         options.warn_if_not_encrypted(snapshot, key)
         warn_of_rank_0s_values(snapshot)
         on_error.pop_all()

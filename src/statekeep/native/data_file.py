@@ -156,8 +156,8 @@ class DataFile:
         low, high = encoding.edges[number : number + 2]
         is_delta = isinstance(encoding.codec, Delta)
         # A difference is held while the rest of its chain is read, so pooled buffers for them would pile up.
-        own = contextlib.nullcontext(np.empty(high - low, np.uint8).data) if is_delta else None
-        with own or buffers.scratch(high - low) as encoded:
+        size = high - low
+        with contextlib.nullcontext(np.empty(size, np.uint8).data) if is_delta else buffers.scratch(size) as encoded:
             self._read_checked(reader, start + low, encoded, name, first + number)
             if is_delta and Delta.needs_base(encoded):
                 read_base(number * self.block_size, out)

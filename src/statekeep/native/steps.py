@@ -260,8 +260,9 @@ def set_aside(place: Path, reason: str) -> None:
 
 
 def choose(folder: Path, which: int | str, key: bytes | None) -> StoredStep:
-    """The step with this number, or the "latest" or "best" one. Only the last needs the key."""
-    needs_key = key is not None or which == "best"  # What shows without it may have been altered.
+    """The step with this number, or the "latest" or "best" one. Only "best" cannot do without the key."""
+    # A key that is given is used, since what a manifest shows in the clear may have been altered.
+    needs_key = key is not None or which == "best"
     if which == "latest":
         step = latest(folder, key, needs_key=needs_key)
     else:
