@@ -273,3 +273,15 @@ def test_save_casts_as_convert_does(tmp_path):
             pending = sk.save(state, tmp_path / "a", dtype="float16", background=background)
         assert pending is None or pending.result() is None
         assert_same(sk.load(tmp_path / "a"), state | {"w": np.array([0.1, np.inf], "f2")})
+
+
+def test_an_array_that_needs_a_missing_base_is_named_though_it_is_narrowed(tmp_path):
+    weights = np.arange(4000, dtype="f4")
+    sk.save({"layer": weights}, base := tmp_path / "0")
+    weights[0] = 7
+    sk.save({"layer": weights}, tmp_path / "1", base=base)
+    base.unlink()
+    target = {"layer": np.zeros(4000, "f2")}
+    with pytest.raises(sk.CorruptCheckpointError, match=r"These differ:\s+layer"):
+        sk.restore(target, tmp_path / "1")
+    assert not target["layer"].any()

@@ -36,7 +36,7 @@ class Overflows:
         if not are_floats or _largest(array.dtype) <= _largest(dtype):
             return array
         look = functools.partial(self._look, name, dtype)
-        return Array(array.dtype, array.shape, _WatchedPieces(array, look), array.kind)
+        return Array(array.dtype, array.shape, _WatchedPieces(name, array, look), array.kind)
 
     def _look(self, name: str, dtype: DType, values: NDArray) -> None:
         values = values if values.itemsize >= 4 else values.astype(np.float32)  # NumPy is slow at the others.
@@ -57,24 +57,24 @@ class Overflows:
 
 
 class _WatchedPieces(ManyPieces):
-    def __init__(self, array: Array, look: _Look) -> None:
-        self._array, self._look = array, look
+    def __init__(self, name: str, array: Array, look: _Look) -> None:
+        self._name, self._array, self._look = name, array, look
 
     def __len__(self) -> int:
         return len(self._array.pieces)
 
     def __getitem__(self, position: Any) -> Any:
-        return _Watched(self._array.pieces[position], self._array.dtype, self._look)
+        return _Watched(self._name, self._array.pieces[position], self._array.dtype, self._look)
 
     def near(self, wanted: Box) -> Sequence[Piece]:
-        return [_Watched(piece, self._array.dtype, self._look) for piece in self._array.pieces_in(wanted)]
+        return [_Watched(self._name, piece, self._array.dtype, self._look) for piece in self._array.pieces_in(wanted)]
 
 
 class _Watched(Piece):
-    __slots__ = ("_dtype", "_inner", "_look")
+    __slots__ = ("_dtype", "_inner", "_look", "name")
 
-    def __init__(self, inner: Piece, dtype: DType, look: _Look) -> None:
-        self.box, self._inner, self._dtype, self._look = inner.box, inner, dtype, look
+    def __init__(self, name: str, inner: Piece, dtype: DType, look: _Look) -> None:
+        self.name, self.box, self._inner, self._dtype, self._look = name, inner.box, inner, dtype, look
 
     @property
     def read_queue(self) -> object:
