@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import pathlib
 import sys
 import warnings
@@ -140,6 +141,37 @@ def ties_that_only_some_ranks_have_lose_nothing(folder):
     assert_same(target, state(1))
 
 
+def a_bad_argument_on_one_rank_fails_the_call_on_all(folder):
+    """If the others waited, that rank's next save would join theirs, and the checkpoint would be a mix of two steps."""
+
+    def state(step):
+        return {"w": sk.Shard(np.full(1, step), shape=(3,), start=(RANK,))}
+
+    def save(**options):
+        return sk.save(state(-1), folder / "latest", group=WORLD, **options)
+
+    restore = functools.partial(sk.restore, state(-1), folder / "latest", group=WORLD)
+    load = functools.partial(sk.load, folder / "latest", group=WORLD)
+    convert = functools.partial(sk.convert, folder / "latest", folder / "model.safetensors", group=WORLD)
+    cases = [
+        (save, {"metadata": {"losses": np.ones(2)}}, "metadata holds plain values"),
+        (save, {"encryption_key": ""}, "must be 32 random bytes"),
+        (functools.partial(save, background=True), {"dtype": "int8"}, "must be a floating-point type"),
+        (save, {"writers": [7]}, "writers must name ranks"),
+        (restore, {"include": 1}, "not iterable"),
+        (load, {"into": "numpy", "device": "cpu"}, "have no device"),
+        (convert, {"encryption_key": ""}, "must be 32 random bytes"),
+        (functools.partial(convert, shard_size="1GB"), {"base": "/elsewhere/base"}, "is not beside"),
+    ]
+    for step, (at_fault, (call, bad, text)) in enumerate(itertools.product((0, 2), cases)):
+        with pytest.raises((sk.CheckpointError, TypeError, ValueError), match=text) as raised:
+            call(**(bad if at_fault == RANK else {}))
+        assert (f"rank {at_fault} failed" in str(raised.value)) == (at_fault != RANK)
+        sk.save(state(step), folder / "latest", group=WORLD)
+        assert sk.load(folder / "latest")["w"].tolist() == [step] * 3
+        dist.barrier()
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     RANK, WORLD = dist.get_rank(), dist.group.WORLD
@@ -154,6 +186,7 @@ if __name__ == "__main__":
         a_run_resumes_what_grew_differently_on_each_rank,
         a_run_refuses_on_entering_what_its_first_save_would,
         ties_that_only_some_ranks_have_lose_nothing,
+        a_bad_argument_on_one_rank_fails_the_call_on_all,
     ):
         check(pathlib.Path(sys.argv[1], check.__name__))
     dist.barrier()

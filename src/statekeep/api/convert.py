@@ -87,11 +87,15 @@ def convert(
         sk.convert("state.safetensors", "release/model.safetensors", root="model", dtype="bfloat16")
         ```
     """
-    target = destination(locate(dest), overwrite, compression, shard_size, base, encryption_key)
-    selection = Selection(root, NameFilter(include, exclude), rename)
-    place, key, ranks = locate(source), options.key_bytes(decryption_key), Group.of(group)
-    if not ranks.is_local and any("{rank}" in str(each) for each in (place, target.place)):
-        raise ValueError("convert does not fill in {rank}. For a file each, put the rank in the name, with no group.")
+    ranks = Group.of(group)
+    with ranks.together("check the arguments"):
+        target = destination(locate(dest), overwrite, compression, shard_size, base, encryption_key)
+        selection = Selection(root, NameFilter(include, exclude), rename)
+        place, key = locate(source), options.key_bytes(decryption_key)
+        if not ranks.is_local and any("{rank}" in str(each) for each in (place, target.place)):
+            raise ValueError(
+                "convert does not fill in {rank}. For a file each, put the rank in the name, with no group."
+            )
 
     def convert_alone() -> None:
         convert_selection(place, target, format, selection, dtype, key)

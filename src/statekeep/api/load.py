@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from statekeep.adapters import table as adapters
 from statekeep.api import options, pretrained
-from statekeep.api.reading import Selection, read_with, restore_together
+from statekeep.api.reading import OPENING, Selection, read_with, restore_together
 from statekeep.distributed.group import Group
 from statekeep.distributed.own_values import OwnValues, warn_of_rank_0s_values
 from statekeep.distributed.shares import Shares
@@ -70,12 +70,13 @@ def load(
         weights = sk.load("state.safetensors", root="model", into="numpy")
         ```
     """
-    if like is not None and (into or device is not None):
-        raise ValueError("like decides the kind and device of each array, so leave into and device out.")
-    if into == "numpy" and device is not None:
-        raise ValueError("NumPy arrays have no device, so leave device out.")
     place, ranks = _place_and_group(source, group)
-    selection, key = Selection(root, NameFilter(include, exclude)), options.key_bytes(decryption_key)
+    with ranks.before(OPENING):
+        if like is not None and (into or device is not None):
+            raise ValueError("like decides the kind and device of each array, so leave into and device out.")
+        if into == "numpy" and device is not None:
+            raise ValueError("NumPy arrays have no device, so leave device out.")
+        selection, key = Selection(root, NameFilter(include, exclude)), options.key_bytes(decryption_key)
 
     def read(stored: Snapshot) -> Any:
         options.warn_if_not_encrypted(stored, key)
@@ -149,7 +150,8 @@ def restore(
         ```
     """
     place, ranks = _place_and_group(source, group)
-    selection, key = Selection(root, NameFilter(include, exclude), rename), options.key_bytes(decryption_key)
+    with ranks.before(OPENING):
+        selection, key = Selection(root, NameFilter(include, exclude), rename), options.key_bytes(decryption_key)
 
     def read(stored: Snapshot) -> RestoreReport:
         options.warn_if_not_encrypted(stored, key)

@@ -24,6 +24,9 @@ T = TypeVar("T")
 
 _TRIES = 12
 
+OPENING = "open the checkpoint"
+"""The purpose of the first round of `read_with`."""
+
 
 class Selection(NamedTuple):
     """The arguments `root`, `include`, `exclude` and `rename`."""
@@ -65,7 +68,7 @@ def read_with(
 
 def _read_once(place: Place, group: Group, use: Callable[[Snapshot], T], verify: bool, key: bytes | None) -> T:
     with contextlib.ExitStack() as resources, threads.using(place.parallel_requests):
-        with group.together("open the checkpoint") as exchange:
+        with group.together(OPENING) as exchange:
             opened: Snapshot | FileNotFoundError
             try:
                 opened = resources.enter_context(open_snapshot(place, verify=verify, key=key))

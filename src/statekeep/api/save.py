@@ -99,20 +99,27 @@ def save(
         ```
     """
     ranks = Group.of(group, timeout)
-    writer_ranks = options.writer_ranks(writers, ranks)
     if timeout is not None and ranks.is_local:
         raise ValueError("timeout needs a group.")
     place, is_file_per_rank = options.place_for(dest, ranks)
-    if is_file_per_rank and writer_ranks is not None and ranks.rank not in writer_ranks:
-        return finished() if background else None
     is_joint = not ranks.is_local and not is_file_per_rank
-    key, wanted, overflows = options.encryption_key(encryption_key), options.float_dtype(dtype), Overflows()
-    base = options.place_for(base, ranks)[0] if is_file_per_rank and base is not None else base  # type: ignore[assignment]
-    patched = options.base_for(place, base, key, keeps_result=True)
-    target = Destination(place, overwrite, read_only, compression, options.byte_count(shard_size), patched, key)
-    row = writing.choose_format(target, format, joint=is_joint)
-    notes = options.copied_metadata(metadata)
-    writing.check_metadata(row, notes, target)
+    with joint.before_planning(ranks if is_joint else Group(), place):
+        writer_ranks = options.writer_ranks(writers, ranks)
+        if is_file_per_rank and writer_ranks is not None and ranks.rank not in writer_ranks:
+            return finished() if background else None
+        key, wanted, overflows = options.encryption_key(encryption_key), options.float_dtype(dtype), Overflows()
+        base = options.place_for(base, ranks)[0] if is_file_per_rank and base is not None else base  # type: ignore[assignment]
+        patched = options.base_for(place, base, key, keeps_result=True)
+        target = Destination(place, overwrite, read_only, compression, options.byte_count(shard_size), patched, key)
+        row = writing.choose_format(target, format, joint=is_joint)
+        notes = options.copied_metadata(metadata)
+        writing.check_metadata(row, notes, target)
+        if is_joint and not row.has_folder_checkpoints:
+            raise FormatError(
+                f"{place}: a group writes only the statekeep format. Put {{rank}} in the name for a file each."
+            )
+        if is_joint and background:
+            ranks.check_background_saves()
 
     def capture_state() -> Snapshot:
         if patched is not None:
@@ -126,13 +133,6 @@ def save(
             return snapshot
         return options.refuse_shards(selection.for_rank(snapshot, 0) if is_file_per_rank else snapshot)
 
-    if is_joint:
-        if not row.has_folder_checkpoints:
-            raise FormatError(
-                f"{place}: a group writes only the statekeep format. Put {{rank}} in the name for a file each."
-            )
-        if background:
-            ranks.check_background_saves()
     try:
         if is_joint or wants_folder(place, row):
             job = JointSave(ranks, target, writer_ranks) if is_joint else JointSave(Group(), target)

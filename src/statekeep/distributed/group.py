@@ -124,6 +124,20 @@ class Group:
         """A `with` block that raises on all ranks if it fails on one. `purpose` completes "could not ..."."""
         return Exchange(self._ready(purpose).pulse if self.size > 1 else None, purpose, channel, self.timeout)
 
+    @contextlib.contextmanager
+    def before(self, purpose: str, channel: Callable[[], int] = lambda: CALLER_CHANNEL) -> Iterator[None]:
+        """For what a rank does alone before `together(purpose)`, such as checking its arguments.
+
+        It sends nothing unless it fails, and then the others raise too. If they went on waiting, this rank's next call
+        would join their last one.
+        """
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(Exception), self.together(purpose, channel()):
+                raise
+            raise
+
     def on_leader(self, purpose: str, work: Callable[[], T], kind: Any = None) -> T:
         """Do work on rank 0 alone, and give every rank its result, which is of type `kind`."""
         with self.together(purpose) as exchange:
