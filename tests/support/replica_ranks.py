@@ -1,6 +1,7 @@
 """Three ranks whose states differ with nothing to mark it. Each check is a function that every rank runs."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import pathlib
@@ -147,10 +148,8 @@ def a_bad_argument_on_one_rank_fails_the_call_on_all(folder):
     def state(step):
         return {"w": sk.Shard(np.full(1, step), shape=(3,), start=(RANK,))}
 
-    def save(**options):
-        return sk.save(state(-1), folder / "latest", group=WORLD, **options)
-
-    restore = functools.partial(sk.restore, state(-1), folder / "latest", group=WORLD)
+    save = functools.partial(sk.save, state(-1), dest=folder / "latest", group=WORLD)
+    restore = functools.partial(sk.restore, state(-1), source=folder / "latest", group=WORLD)
     load = functools.partial(sk.load, folder / "latest", group=WORLD)
     convert = functools.partial(sk.convert, folder / "latest", folder / "model.safetensors", group=WORLD)
     cases = [
@@ -158,6 +157,9 @@ def a_bad_argument_on_one_rank_fails_the_call_on_all(folder):
         (save, {"encryption_key": ""}, "must be 32 random bytes"),
         (functools.partial(save, background=True), {"dtype": "int8"}, "must be a floating-point type"),
         (save, {"writers": [7]}, "writers must name ranks"),
+        (save, {"timeout": 0}, "timeout must be"),
+        (save, {"dest": None}, "NoneType|None"),
+        (restore, {"source": None}, "NoneType|None"),
         (restore, {"include": 1}, "not iterable"),
         (load, {"into": "numpy", "device": "cpu"}, "have no device"),
         (convert, {"encryption_key": ""}, "must be 32 random bytes"),
@@ -170,6 +172,68 @@ def a_bad_argument_on_one_rank_fails_the_call_on_all(folder):
         sk.save(state(step), folder / "latest", group=WORLD)
         assert sk.load(folder / "latest")["w"].tolist() == [step] * 3
         dist.barrier()
+
+
+def counting_run(folder, **options):
+    """Each rank's element of `w` counts the items that it has done."""
+    done = np.zeros(1)
+    state = {"w": sk.Shard(done, shape=(3,), start=(RANK,))}
+    return sk.Run(folder, state, keep=sk.Keep(last=9), timeout=60, **options), done
+
+
+def stored_counts(folder):
+    dist.barrier()
+    return {step.step: sk.load(step)["w"].tolist() for step in sk.Run(folder, group=False).checkpoints}
+
+
+def a_bad_metric_on_one_rank_leaves_the_ranks_in_step(folder):
+    run, done = counting_run(folder)
+    with run:
+        for step in range(3):
+            done += 1
+            is_bad = step == RANK
+            with pytest.raises(TypeError, match="one number") if is_bad else contextlib.nullcontext():
+                run.save(run.step + 1, metrics={"loss": np.ones(2) if is_bad else 1.0})
+    assert stored_counts(folder) == {step: [step] * 3 for step in (1, 2, 3)}
+
+
+def steps_that_the_ranks_number_differently_are_warned_of(folder):
+    run, done = counting_run(folder)
+    with pytest.warns(match="Rank 0 saves step 1 and rank 1 step 2") if RANK == 0 else contextlib.nullcontext(), run:
+        done += 1
+        run.save(1 + RANK)
+    assert stored_counts(folder) == {1: [1, 1, 1]}
+
+
+def ranks_that_have_come_differently_far_save_nothing(folder):
+    def uneven_epochs(run, done):
+        for _ in run.epochs(2):
+            for _ in run.batches(range(3 + (RANK == 2))):
+                done += 1
+
+    def entering_again(run, done):
+        for item in run.steps(6):
+            if (item, RANK) == (2, 1):
+                break
+            done += 1
+        for _ in run.steps(6):
+            done += 1
+
+    def leaving_early(run, done):
+        for item in run.steps(6):
+            if (item, RANK) == (2, 1):
+                break
+            done += 1
+
+    for program, text in (
+        (uneven_epochs, "Rank 0 has done 3 steps and 1 epochs, and rank 2 4 and 0"),
+        (entering_again, "Rank 0 has done 4 steps and 0 epochs, and rank 1 3 and 0"),
+        (leaving_early, "they are at different places in the program"),
+    ):
+        run, done = counting_run(folder / program.__name__, every=2, group=dist.new_group())
+        with pytest.raises(sk.CheckpointError, match=f"{text}.* same number of items"), run:
+            program(run, done)
+        assert stored_counts(folder / program.__name__) == {2: [2, 2, 2]}
 
 
 if __name__ == "__main__":
@@ -187,6 +251,9 @@ if __name__ == "__main__":
         a_run_refuses_on_entering_what_its_first_save_would,
         ties_that_only_some_ranks_have_lose_nothing,
         a_bad_argument_on_one_rank_fails_the_call_on_all,
+        a_bad_metric_on_one_rank_leaves_the_ranks_in_step,
+        steps_that_the_ranks_number_differently_are_warned_of,
+        ranks_that_have_come_differently_far_save_nothing,
     ):
         check(pathlib.Path(sys.argv[1], check.__name__))
     dist.barrier()

@@ -88,7 +88,7 @@ def convert(
         ```
     """
     ranks = Group.of(group)
-    with ranks.together("check the arguments"):
+    with ranks.beginning():
         target = destination(locate(dest), overwrite, compression, shard_size, base, encryption_key)
         selection = Selection(root, NameFilter(include, exclude), rename)
         place, key = locate(source), options.key_bytes(decryption_key)

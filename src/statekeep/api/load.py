@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from statekeep.adapters import table as adapters
 from statekeep.api import options, pretrained
-from statekeep.api.reading import OPENING, Selection, read_with, restore_together
+from statekeep.api.reading import Selection, read_with, restore_together
 from statekeep.distributed.group import Group
 from statekeep.distributed.own_values import OwnValues, warn_of_rank_0s_values
 from statekeep.distributed.shares import Shares
@@ -70,8 +70,9 @@ def load(
         weights = sk.load("state.safetensors", root="model", into="numpy")
         ```
     """
-    place, ranks = _place_and_group(source, group)
-    with ranks.before(OPENING):
+    ranks = options.ranks_that_share(source, all_ranks := Group.of(group))
+    with ranks.beginning():
+        place = options.place_for(source, all_ranks)
         if like is not None and (into or device is not None):
             raise ValueError("like decides the kind and device of each array, so leave into and device out.")
         if into == "numpy" and device is not None:
@@ -149,8 +150,9 @@ def restore(
         sk.restore(model, "state.safetensors", root="model", exclude="head.*")  # All but the last layer.
         ```
     """
-    place, ranks = _place_and_group(source, group)
-    with ranks.before(OPENING):
+    ranks = options.ranks_that_share(source, all_ranks := Group.of(group))
+    with ranks.beginning():
+        place = options.place_for(source, all_ranks)
         selection, key = Selection(root, NameFilter(include, exclude), rename), options.key_bytes(decryption_key)
 
     def read(stored: Snapshot) -> RestoreReport:
@@ -159,13 +161,6 @@ def restore(
 
     with gc_paused():
         return read_with(place, ranks, read, verify=verify, key=key)
-
-
-def _place_and_group(source: Location, group: object) -> tuple[Place, Group]:
-    """Ranks that each read a file of their own have nothing to agree on."""
-    ranks = Group.of(group)
-    place, is_file_per_rank = options.place_for(source, ranks)
-    return place, Group() if is_file_per_rank else ranks
 
 
 def _restore(

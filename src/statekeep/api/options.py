@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -27,13 +27,23 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
 
 
-def place_for(location: Location, group: Group) -> tuple[Place, bool]:
-    """The place, and whether it is this rank's own because its name held `{rank}`."""
-    if isinstance(location, str | os.PathLike) and "{rank}" in (text := os.fsdecode(location)):
-        if group.is_local:
-            raise ValueError(f"{text} holds {{rank}}, which needs a group to fill it in.")
-        return locate(text.replace("{rank}", str(group.rank))), True
-    return locate(location), False
+def is_file_per_rank(location: Location) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(location, str | os.PathLike) and "{rank}" in os.fsdecode(location)
+
+
+def ranks_that_share(location: Location, group: Group) -> Group:
+    """Ranks that each have a file of their own have nothing to agree on."""
+    return Group() if is_file_per_rank(location) else group
+
+
+def place_for(location: Location, group: Group) -> Place:
+    """With `{rank}` filled in."""
+    if not is_file_per_rank(location):
+        return locate(location)
+    text = os.fsdecode(location)
+    if group.is_local:
+        raise ValueError(f"{text} holds {{rank}}, which needs a group to fill it in.")
+    return locate(text.replace("{rank}", str(group.rank)))
 
 
 def writer_ranks(writers: Iterable[int] | None, group: Group) -> frozenset[int] | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from statekeep.api import options
 from statekeep.api.patching import against_the_target
 from statekeep.distributed.group import Group
-from statekeep.errors import ReplacedError
+from statekeep.errors import ReplacedError, printable
 from statekeep.formats.opening import open_snapshot
 from statekeep.native.steps import without_run
 from statekeep.objects import apply
@@ -23,9 +23,6 @@ from statekeep.storage.base import Place
 T = TypeVar("T")
 
 _TRIES = 12
-
-OPENING = "open the checkpoint"
-"""The purpose of the first round of `read_with`."""
 
 
 class Selection(NamedTuple):
@@ -68,16 +65,18 @@ def read_with(
 
 def _read_once(place: Place, group: Group, use: Callable[[Snapshot], T], verify: bool, key: bytes | None) -> T:
     with contextlib.ExitStack() as resources, threads.using(place.parallel_requests):
-        with group.together(OPENING) as exchange:
+        with group.together("open the checkpoint") as exchange:
             opened: Snapshot | FileNotFoundError
             try:
                 opened = resources.enter_context(open_snapshot(place, verify=verify, key=key))
             except FileNotFoundError as error:  # It is raised only if no rank finds the checkpoint.
                 opened = error
-            seen = exchange.gather(f"save {opened.identity}" if isinstance(opened, Snapshot) else "nothing", str) or []
-            for rank, found in enumerate(seen):
-                if found != seen[0]:  # NFS shows each machine a folder's changes in its own time.
-                    raise ReplacedError(f"Ranks 0 and {rank} see different things at {place}. Is it shared by all?")
+            own = f"save {opened.identity}" if isinstance(opened, Snapshot) else "nothing"
+            seen = exchange.gather((own, printable(place)), tuple[str, str]) or []
+            for rank, (found, where) in enumerate(seen):
+                if found != seen[0][0]:  # NFS shows each machine a folder's changes in its own time.
+                    places = " and ".join(dict.fromkeys([seen[0][1], where]))
+                    raise ReplacedError(f"Ranks 0 and {rank} see different things at {places}. Is it shared by all?")
         if isinstance(opened, FileNotFoundError):
             raise opened
         return use(opened)

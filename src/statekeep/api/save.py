@@ -98,17 +98,18 @@ def save(
         pending.result()  # Waits, and raises if the write failed.
         ```
     """
-    ranks = Group.of(group, timeout)
-    if timeout is not None and ranks.is_local:
-        raise ValueError("timeout needs a group.")
-    place, is_file_per_rank = options.place_for(dest, ranks)
+    ranks, is_file_per_rank = Group.of(group), options.is_file_per_rank(dest)
     is_joint = not ranks.is_local and not is_file_per_rank
-    with joint.before_planning(ranks if is_joint else Group(), place):
+    with options.ranks_that_share(dest, ranks).beginning(is_save=True):
+        ranks.set_timeout(timeout)
+        if timeout is not None and ranks.is_local:
+            raise ValueError("timeout needs a group.")
+        place = options.place_for(dest, ranks)
         writer_ranks = options.writer_ranks(writers, ranks)
         if is_file_per_rank and writer_ranks is not None and ranks.rank not in writer_ranks:
             return finished() if background else None
         key, wanted, overflows = options.encryption_key(encryption_key), options.float_dtype(dtype), Overflows()
-        base = options.place_for(base, ranks)[0] if is_file_per_rank and base is not None else base  # type: ignore[assignment]
+        base = options.place_for(base, ranks) if is_file_per_rank and base is not None else base  # type: ignore[assignment]
         patched = options.base_for(place, base, key, keeps_result=True)
         target = Destination(place, overwrite, read_only, compression, options.byte_count(shard_size), patched, key)
         row = writing.choose_format(target, format, joint=is_joint)

@@ -10,6 +10,13 @@ from statekeep.runtime import threads
 
 PURPOSE = "agree on a save point"
 
+KEEP_IN_STEP = (
+    "Give every rank's loops the same number of items, and restart the job after an error that only some ranks had."
+)
+
+_PADDED_COUNT = 8
+"""Gloo aborts the process if two ranks' messages differ in length."""
+
 _SLICE = 0.1
 """A signal's handler cannot run while a collective is being waited for, so that is done a little at a time."""
 
@@ -30,6 +37,14 @@ class Agreement:
         self._has_connected = False
 
     def maximum(self, numbers: list[int], timeout: float) -> list[int]:
+        """Ranks that give different counts of numbers are at different calls."""
+        count = len(numbers)
+        most, negated_least, *found = self._maximum([count, -count, *numbers, *[0] * (_PADDED_COUNT - count)], timeout)
+        if most != -negated_least:
+            raise self._transport.give_up(PURPOSE, f"they are at different places in the program. {KEEP_IN_STEP}")
+        return found[:count]
+
+    def _maximum(self, numbers: list[int], timeout: float) -> list[int]:
         if not self._has_connected:
             self._reducer, self._has_connected = self._connect(timeout), True
         if self._reducer is not None:

@@ -18,6 +18,9 @@ from statekeep.runtime import progress
 
 T = TypeVar("T")
 
+BEGINNING = "begin"
+"""The purpose of a rank that has failed before a call's first round. It fits any round that the others are in."""
+
 _LINGER = 5.0
 _LINGER_AFTER_A_LOSS = 1.0
 
@@ -180,8 +183,9 @@ class Exchange:
                 return Failure(GaveUp.__name__, f"{could_not}: {lost}")
             who = f"rank {absent[0]}" if len(absent) == 1 else f"ranks {', '.join(absent[:16])}"
             return Failure(GaveUp.__name__, f"{could_not}: {who} did not arrive within {self._timeout:g} s.")
+        have_all_begun = all(envelope and envelope.purpose != BEGINNING for envelope in received)
         for rank, envelope in enumerate(received):
-            if envelope and envelope.purpose != self._purpose:
+            if have_all_begun and envelope and envelope.purpose != self._purpose:
                 return Failure(GaveUp.__name__, f"{could_not}: rank {rank} was trying to {envelope.purpose}.")
         failures = [envelope.failure for envelope in received if envelope and envelope.failure]
         # Damage leads to a fallback, so it is the verdict only if nothing else went wrong.

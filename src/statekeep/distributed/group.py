@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from statekeep.distributed import agreement, processes
-from statekeep.distributed.exchange import Exchange, raise_if_lost
+from statekeep.distributed.exchange import BEGINNING, Exchange, raise_if_lost
 from statekeep.distributed.processes import Process
 from statekeep.distributed.pulse import Listener, Pulse
 from statekeep.distributed.transports.base import CALLER_CHANNEL, LASTING_CHANNELS, SAVE_CHANNELS, Transport
@@ -69,10 +69,15 @@ class Group:
     @classmethod
     def of(cls, group: object, timeout: float | timedelta | None = None) -> "Group":
         """From a user's arguments."""
+        ranks = cls(None if group is None else _connection_for(group))
+        ranks.set_timeout(timeout)
+        return ranks
+
+    def set_timeout(self, timeout: float | timedelta | None) -> None:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds is not None and not seconds > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-        return cls(None if group is None else _connection_for(group), seconds or DEFAULT_TIMEOUT)
+        self.timeout = seconds or DEFAULT_TIMEOUT
 
     def close(self) -> None:
         """Let go of the user's group. Only `rank` and `size` may be used after this."""
@@ -125,8 +130,8 @@ class Group:
         return Exchange(self._ready(purpose).pulse if self.size > 1 else None, purpose, channel, self.timeout)
 
     @contextlib.contextmanager
-    def before(self, purpose: str, channel: Callable[[], int] = lambda: CALLER_CHANNEL) -> Iterator[None]:
-        """For what a rank does alone before `together(purpose)`, such as checking its arguments.
+    def beginning(self, *, is_save: bool = False) -> Iterator[None]:
+        """For what a rank does alone before a call's first `together`, such as checking its arguments.
 
         It sends nothing unless it fails, and then the others raise too. If they went on waiting, this rank's next call
         would join their last one.
@@ -134,7 +139,8 @@ class Group:
         try:
             yield
         except Exception:
-            with contextlib.suppress(Exception), self.together(purpose, channel()):
+            channel = self.new_channel() if is_save else CALLER_CHANNEL
+            with contextlib.suppress(Exception), self.together(BEGINNING, channel):
                 raise
             raise
 

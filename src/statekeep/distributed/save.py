@@ -31,7 +31,7 @@ from statekeep.runtime import progress
 from statekeep.snapshot.arrays import Array
 from statekeep.snapshot.nan import names_with_nan
 from statekeep.snapshot.tree import Branch, Snapshot
-from statekeep.storage.base import Path, Place, as_path, no_guard
+from statekeep.storage.base import Path, as_path, no_guard
 
 _ANSWER: Any = Answer
 _REPLY: Any = Reply
@@ -61,16 +61,7 @@ class JointSave:
         return as_path(self.dest.place, "A folder checkpoint")
 
     def exchange(self, channel: int) -> Exchange:
-        return self.group.together(_purpose(self.folder), channel)
-
-
-def _purpose(dest: Place) -> str:
-    return f"save {dest.name}"
-
-
-def before_planning(group: Group, dest: Place) -> contextlib.AbstractContextManager[None]:
-    """An error inside takes the place of this rank's `plan`."""
-    return group.before(_purpose(dest), group.new_channel)
+        return self.group.together(f"save {self.folder.name}", channel)
 
 
 def plan(save: JointSave, capture: Callable[[], Snapshot]) -> "tuple[PlannedSave, Snapshot]":

@@ -113,6 +113,17 @@ class EnteredRun:
         self.schedule.request_save(numbers, measurement)
 
     def save(self, step: int | None, metrics: Mapping[str, Any], caller: FrameType) -> None:
+        """With a bad metric a rank still takes part, or the others would take its next save for this one."""
+        try:
+            numbers, refusal = as_numbers(metrics), None
+        except TypeError as error:
+            numbers, refusal = {}, error
+        if refusal is None or self.checkpointer.group.size > 1:
+            self._save(step, numbers, caller)
+        if refusal is not None:
+            raise refusal
+
+    def _save(self, step: int | None, metrics: Mapping[str, float], caller: FrameType) -> None:
         """Save now if the program is in none of the loops, and otherwise at the next save point."""
         loops, replay, progress = self.loops, self._replay, self.loops.progress
         loops.leave_paused_bars(sets_the_step=step not in (None, progress.step))
@@ -122,6 +133,7 @@ class EnteredRun:
             step = None
         is_replayed = replay.phase is not Phase.LIVE and step is not None and step <= progress.step
         sets_the_step = step is not None and step != progress.step and not is_replayed
+        self.checkpointer.steps_are_given |= sets_the_step
         if self._save_points.has_exited and sys.exc_info()[1] is not None:  # A `finally` block, after a stop's save.
             return
         if self._is_interrupted(sets_the_step=sets_the_step):
@@ -133,7 +145,7 @@ class EnteredRun:
             if step is not None:
                 progress.step, loops.step_was_given = step, True
             return
-        self.schedule.request_save(as_numbers(metrics))
+        self.schedule.request_save(metrics)
         if replay.note_hand_save(Site.of(caller, self._entered_at), progress.step, sets_the_step=sets_the_step):
             progress.step = progress.step if step is None else step
             self.schedule.note_own_step()

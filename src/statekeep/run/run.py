@@ -285,7 +285,7 @@ class Run:
 
         Raises:
             ValueError: `step` is not a whole number from 0 up, or differs from the count of the run's own loop.
-            TypeError: A metric is not one number.
+            TypeError: A metric is not one number. With other ranks, the step is still saved, without these metrics.
             OSError: This write, or the last one, failed.
             RuntimeError: The run has not been entered.
 

@@ -23,6 +23,7 @@ from statekeep.native.steps import LATER_KEY, RUN_KEY, StoredStep
 from statekeep.objects.capture import Walked, capture, to_snapshot
 from statekeep.objects.roles import describer
 from statekeep.run.checkpointer import Checkpointer
+from statekeep.run.counts import Count, CountCheck
 from statekeep.run.earlier_weights import Changes, EarlierWeights, agree_on_changes, showing
 from statekeep.run.history import LOCK, History, Labels, NextSave
 from statekeep.run.nan_alarm import NanAlarm
@@ -61,6 +62,9 @@ class StepCheckpointer(Checkpointer):
         self.background_cpu = CpuMeter()
         """Of its writes and drains."""
         self.seconds_waited = 0.0
+        self.steps_are_given = False
+        """Whether the program has numbered a step itself."""
+        self._count_check = CountCheck()
         self._is_announcing = False
         self._known_arrays: set[str] = set()
         """The names of the arrays that this rank has had so far."""
@@ -154,7 +158,7 @@ class StepCheckpointer(Checkpointer):
         self.wait()
         history, group, tier = self._history, self.group, self._tier
         step, epoch = (earlier.step, earlier.epoch) if earlier else (progress.step, progress.epoch)
-        target = group.on_leader("name the step", lambda: (tier or history).next_save(step, epoch, labels), NextSave)
+        target = self._name_the_step(progress, lambda: (tier or history).next_save(step, epoch, labels))
         place, link_from = self._first_folder / target.name, None
         if self._settings.link_unchanged and target.newest:
             link_from = LinkSource(self._first_folder / target.newest[0], is_same_step=target.newest[1] == step)
@@ -196,6 +200,13 @@ class StepCheckpointer(Checkpointer):
         )
         if not self._background:
             self.wait()
+
+    def _name_the_step(self, progress: Progress, choose: Callable[[], NextSave]) -> NextSave:
+        with self.group.together("name the step") as exchange:
+            counts = exchange.gather(Count(progress.step, progress.epoch, self.steps_are_given), Count)
+            if counts is not None:
+                self._count_check.check(counts)
+            return exchange.scatter(None if counts is None else [choose()] * self.group.size, NextSave)
 
     def _warn_of_lost_objects(self, notes: Notes) -> None:
         remade = notes.journal.remade() if notes.journal else []
