@@ -7,6 +7,7 @@ import itertools
 import pathlib
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -197,6 +198,27 @@ def a_bad_metric_on_one_rank_leaves_the_ranks_in_step(folder):
     assert stored_counts(folder) == {step: [step] * 3 for step in (1, 2, 3)}
 
 
+def a_save_that_one_rank_was_refused_is_warned_of(folder):
+    """Its next save joins the others' under the same number, so the numbers cannot show it."""
+    bad_calls = [(-1,), (float("inf"),), (1, 0.5)]
+    for number, (at_fault, bad) in enumerate(itertools.product(((0,), (2,), (0, 1, 2)), bad_calls)):
+        run, _ = counting_run(folder / str(number))
+        is_told = RANK == 0 and len(at_fault) == 1
+        with pytest.warns(match=f"argument on rank {at_fault[0]},") if is_told else contextlib.nullcontext(), run:
+            if RANK in at_fault:
+                with pytest.raises((ValueError, OverflowError, TypeError)):
+                    run.save(*bad)
+            run.save(run.step + 1)
+
+
+def ranks_that_open_different_checkpoints_are_told_both_paths(folder):
+    sk.save({"w": np.zeros(1)}, folder / "first", group=WORLD)
+    sk.save({"w": np.ones(1)}, folder / "second", group=WORLD)
+    text = "Ranks 0 and 2 see different things at .*first and .*second"
+    with mock.patch("statekeep.api.reading._TRIES", 1), pytest.raises(sk.CheckpointError, match=text):
+        sk.load(folder / ("second" if RANK == 2 else "first"), group=WORLD)
+
+
 def steps_that_the_ranks_number_differently_are_warned_of(folder):
     run, done = counting_run(folder)
     with pytest.warns(match="Rank 0 saves step 1 and rank 1 step 2") if RANK == 0 else contextlib.nullcontext(), run:
@@ -252,6 +274,8 @@ if __name__ == "__main__":
         ties_that_only_some_ranks_have_lose_nothing,
         a_bad_argument_on_one_rank_fails_the_call_on_all,
         a_bad_metric_on_one_rank_leaves_the_ranks_in_step,
+        a_save_that_one_rank_was_refused_is_warned_of,
+        ranks_that_open_different_checkpoints_are_told_both_paths,
         steps_that_the_ranks_number_differently_are_warned_of,
         ranks_that_have_come_differently_far_save_nothing,
     ):

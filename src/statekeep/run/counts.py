@@ -14,6 +14,8 @@ class Count(msgspec.Struct, array_like=True):
     epoch: int
     is_given: bool
     """Whether the program numbers the steps. Its ranks may count something of their own, such as tokens."""
+    refused_saves: int
+    """Calls of `run.save` that raised an error over an argument, before the other ranks could hear of them."""
 
 
 class CountCheck:
@@ -30,9 +32,19 @@ class CountCheck:
                     f"Rank 0 has done {first.step} steps and {first.epoch} epochs, and rank {rank} {count.step} and "
                     f"{count.epoch}, so nothing was saved. {KEEP_IN_STEP}"
                 )
-            if count.step != first.step and not self._has_warned:
-                self._has_warned = True
-                warn(
+            if count.refused_saves != first.refused_saves:
+                at_fault = rank if count.refused_saves > first.refused_saves else 0
+                self._warn_once(
+                    f"run.save raised an error over an argument on rank {at_fault}, and not on all ranks. Unless that "
+                    "rank made the call again, every save from now on mixes two steps. Let that error end the job."
+                )
+            if count.step != first.step:
+                self._warn_once(
                     f"Rank 0 saves step {first.step} and rank {rank} step {count.step}, and all is stored as rank 0's "
                     "step. If a rank has skipped a save, that mixes two steps. Give every rank the same step."
                 )
+
+    def _warn_once(self, text: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(text)

@@ -112,6 +112,10 @@ class EnteredRun:
             )
         self.schedule.request_save(numbers, measurement)
 
+    def note_refused_save(self) -> None:
+        if not self.loops.is_surely_inside:  # There a save is only a wish, which no other rank waits for.
+            self.checkpointer.refused_saves += 1
+
     def save(self, step: int | None, metrics: Mapping[str, Any], caller: FrameType) -> None:
         """With a bad metric a rank still takes part, or the others would take its next save for this one."""
         try:

@@ -298,9 +298,14 @@ class Run:
             ```
         """
         entered = self._entered()
-        if step is not None and (isinstance(step, bool) or int(step) != step or step < 0):
-            raise ValueError(f"step must be a whole number from 0 up, not {step!r}.")
-        entered.save(None if step is None else int(step), dict(metrics or {}), sys._getframe(1))
+        try:
+            if step is not None and (isinstance(step, bool) or int(step) != step or step < 0):
+                raise ValueError(f"step must be a whole number from 0 up, not {step!r}.")
+            metrics = dict(metrics or {})
+        except Exception:
+            entered.note_refused_save()
+            raise
+        entered.save(None if step is None else int(step), metrics, sys._getframe(1))
 
     def stop(self) -> None:
         """Save at the next save point, wait for the write, and exit with status 75. The next launch goes on.

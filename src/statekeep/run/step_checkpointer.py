@@ -64,6 +64,7 @@ class StepCheckpointer(Checkpointer):
         self.seconds_waited = 0.0
         self.steps_are_given = False
         """Whether the program has numbered a step itself."""
+        self.refused_saves = 0
         self._count_check = CountCheck()
         self._is_announcing = False
         self._known_arrays: set[str] = set()
@@ -203,7 +204,8 @@ class StepCheckpointer(Checkpointer):
 
     def _name_the_step(self, progress: Progress, choose: Callable[[], NextSave]) -> NextSave:
         with self.group.together("name the step") as exchange:
-            counts = exchange.gather(Count(progress.step, progress.epoch, self.steps_are_given), Count)
+            own = Count(progress.step, progress.epoch, self.steps_are_given, self.refused_saves)
+            counts = exchange.gather(own, Count)
             if counts is not None:
                 self._count_check.check(counts)
             return exchange.scatter(None if counts is None else [choose()] * self.group.size, NextSave)
