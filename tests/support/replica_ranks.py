@@ -211,6 +211,18 @@ def a_save_that_one_rank_was_refused_is_warned_of(folder):
             run.save(run.step + 1)
 
 
+def a_warning_of_step_numbers_hides_no_refused_save(folder):
+    run, _ = counting_run(folder)
+    with warnings.catch_warnings(record=True) as caught, run:
+        warnings.filterwarnings("always", category=sk.CheckpointWarning, message="Rank 0 saves|run.save raised")
+        for step in 10, 20, 30:
+            if (step, RANK) == (20, 1):
+                with pytest.raises(ValueError, match="whole number"):
+                    run.save(-1)
+            run.save(step + RANK)
+    assert [str(each.message)[:15] for each in caught] == ([] if RANK else ["Rank 0 saves st", "run.save raised"])
+
+
 def ranks_that_open_different_checkpoints_are_told_both_paths(folder):
     sk.save({"w": np.zeros(1)}, folder / "first", group=WORLD)
     sk.save({"w": np.ones(1)}, folder / "second", group=WORLD)
@@ -275,6 +287,7 @@ if __name__ == "__main__":
         a_bad_argument_on_one_rank_fails_the_call_on_all,
         a_bad_metric_on_one_rank_leaves_the_ranks_in_step,
         a_save_that_one_rank_was_refused_is_warned_of,
+        a_warning_of_step_numbers_hides_no_refused_save,
         ranks_that_open_different_checkpoints_are_told_both_paths,
         steps_that_the_ranks_number_differently_are_warned_of,
         ranks_that_have_come_differently_far_save_nothing,

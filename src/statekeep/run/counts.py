@@ -22,7 +22,7 @@ class CountCheck:
     """For rank 0."""
 
     def __init__(self) -> None:
-        self._has_warned = False
+        self._has_warned_of_refusal = self._has_warned_of_numbers = False
 
     def check(self, counts: Sequence[Count]) -> None:
         first, are_given = counts[0], any(count.is_given for count in counts)
@@ -32,19 +32,16 @@ class CountCheck:
                     f"Rank 0 has done {first.step} steps and {first.epoch} epochs, and rank {rank} {count.step} and "
                     f"{count.epoch}, so nothing was saved. {KEEP_IN_STEP}"
                 )
-            if count.refused_saves != first.refused_saves:
+            if count.refused_saves != first.refused_saves and not self._has_warned_of_refusal:
+                self._has_warned_of_refusal = True
                 at_fault = rank if count.refused_saves > first.refused_saves else 0
-                self._warn_once(
+                warn(
                     f"run.save raised an error over an argument on rank {at_fault}, and not on all ranks. Unless that "
                     "rank made the call again, every save from now on mixes two steps. Let that error end the job."
                 )
-            if count.step != first.step:
-                self._warn_once(
+            if count.step != first.step and not self._has_warned_of_numbers:
+                self._has_warned_of_numbers = True
+                warn(
                     f"Rank 0 saves step {first.step} and rank {rank} step {count.step}, and all is stored as rank 0's "
                     "step. If a rank has skipped a save, that mixes two steps. Give every rank the same step."
                 )
-
-    def _warn_once(self, text: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warn(text)

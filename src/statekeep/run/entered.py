@@ -113,7 +113,7 @@ class EnteredRun:
         self.schedule.request_save(numbers, measurement)
 
     def note_refused_save(self) -> None:
-        if not self.loops.is_surely_inside:  # There a save is only a wish, which no other rank waits for.
+        if not self.loops.is_surely_inside:  # Inside a loop, no other rank waits for this call.
             self.checkpointer.refused_saves += 1
 
     def save(self, step: int | None, metrics: Mapping[str, Any], caller: FrameType) -> None:
